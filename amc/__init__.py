@@ -1,0 +1,42 @@
+"""AMC: prune a trained PyTorch network to a FLOPs budget.
+
+    result = amc.prune("mobilenetv2", "images/", flops=0.5)
+    result.save("checkpoints/mine")
+    model = amc.load("checkpoints/mine")
+
+Names are imported on first use, so that `amc --help` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import gymnasium
+
+from amc.errors import AmcError
+from amc.settings import Settings
+
+__all__ = ["Adapter", "AmcError", "Result", "Settings", "load", "prune"]
+
+# `gymnasium.make("amc:amc/ChannelPruning-v0")` imports this package and expects to find the id.
+gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")
+
+if TYPE_CHECKING:
+    from amc.envs.adapters import Adapter
+    from amc.pipeline import prune
+    from amc.result import Result
+    from amc.runs import load
+else:
+    _HOMES = {
+        "Adapter": "amc.envs.adapters",
+        "Result": "amc.result",
+        "load": "amc.runs",
+        "prune": "amc.pipeline",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'amc' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,105 @@
+"""The figures of finished models: cost, score, and distance from the original."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from amc.cost.count import count_flops, count_params, thop_flops
+from amc.progress import SILENT, Progress
+from amc.runtime import fast
+from amc.summary import Figures
+
+if TYPE_CHECKING:
+    from amc.data import Samples
+    from amc.envs.adapters import Adapter
+
+CPU_BATCH = 4  # small enough for the activations to stay in cache
+GPU_BATCH = 32
+KEPT_BYTES = 256 * 2**20
+
+
+def measure(
+    adapter: Adapter,
+    original: nn.Module,
+    models: dict[str, nn.Module],
+    samples: Samples,
+    device: torch.device,
+    progress: Progress = SILENT,
+) -> dict[str, Figures]:
+    """The figures of "original" and then of each of `models`, none of which is changed."""
+    size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
+    reference = _Reference(adapter, fast(copy.deepcopy(original).eval(), device))
+    example = samples[:2].batch(device)
+    figures = {}
+    for name, model in {"original": original, **models}.items():
+        if name == "original":
+            model = reference.model
+        else:
+            model = fast(copy.deepcopy(model).eval(), device)
+        batches = progress.track(
+            samples.batches(size, device), f"measure {name}", math.ceil(len(samples) / size)
+        )
+        score, agreement, divergence = _compare(adapter, model, reference, batches)
+        figures[name] = Figures(
+            flops=count_flops(model, adapter.forward, example),
+            thop_flops=thop_flops(model, adapter.forward, example),
+            params=count_params(model),
+            score=score,
+            agreement=agreement,
+            divergence=divergence,
+        )
+    return figures
+
+
+class _Reference:
+    """The original's outputs by batch: kept up to `KEPT_BYTES`, and beyond that computed again."""
+
+    def __init__(self, adapter: Adapter, model: nn.Module) -> None:
+        self.adapter = adapter
+        self.model = model
+        self.kept: dict[int, Any] = {}
+        self.room = KEPT_BYTES
+
+    def outputs(self, index: int, batch: Any) -> Any:
+        if index in self.kept:
+            return self.kept[index]
+        outputs = self.adapter.forward(self.model, batch)
+        tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
+        self.room -= sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        if self.room >= 0:
+            self.kept[index] = outputs
+        return outputs
+
+
+@torch.no_grad()
+def _compare(
+    adapter: Adapter, model: nn.Module, reference: _Reference, batches: Iterator[Any]
+) -> tuple[float | None, float | None, float]:
+    """Score, agreement and divergence, in one pass that `adapter.score` drives."""
+    divergences, agreements = [], []
+
+    def results() -> Iterator[tuple[Any, Any]]:
+        for index, batch in enumerate(batches):
+            expected = reference.outputs(index, batch)
+            outputs = expected if model is reference.model else adapter.forward(model, batch)
+            divergences.extend(adapter.divergence(outputs, expected).tolist())
+            if adapter.is_logits(expected):
+                agreements.extend((outputs.argmax(1) == expected.argmax(1)).tolist())
+            yield outputs, batch
+
+    stream = results()
+    score = adapter.score(stream)
+    deque(stream, maxlen=0)  # without labels, `score` may stop at the first batch
+    return (
+        None if score is None else float(score),
+        sum(agreements) / len(agreements) if agreements else None,
+        sum(divergences) / len(divergences),
+    )
