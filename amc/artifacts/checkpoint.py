@@ -1,0 +1,134 @@
+"""`model.safetensors` and `manifest.json`, as docs/checkpoints.md specifies them.
+
+Every format version that was ever written must keep opening.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from amc.artifacts.changes import Changes, apply, compare, first_difference, weights_hash
+from amc.errors import AmcError
+
+FORMAT = "amc-run"
+VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A run's model, read and checked."""
+
+    source: dict[str, Any]
+    preprocessing: dict[str, Any] | None
+    original_sha256: str
+    changes: Changes
+    tensors: dict[str, Tensor]
+
+    def restore(self, architecture: nn.Module) -> nn.Module:
+        """The pruned model, made from a copy of the unpruned `architecture`."""
+        return apply(architecture, self.changes, self.tensors)
+
+
+def write_checkpoint(
+    folder: Path,
+    original: nn.Module,
+    pruned: nn.Module,
+    source: dict[str, Any],
+    preprocessing: dict[str, Any] | None,
+    kept: dict[str, list[int]],
+) -> None:
+    """Write both files, then prove that they give `pruned` back."""
+    changes, tensors = compare(original, pruned)
+    weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
+    (folder / WEIGHTS).write_bytes(weights)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "source": source,
+        "preprocessing": preprocessing,
+        "original_sha256": weights_hash(original),
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "weights_bytes": len(weights),
+        "kept": kept,
+        **asdict(changes),
+    }
+    del weights, tensors
+    # The checksum is of what a reader will see: lists for tuples, strings for keys.
+    checksum = _checksum(json.loads(to_json(manifest)))
+    write_json(folder / MANIFEST, manifest | {"checksum": checksum})
+
+    difference = first_difference(pruned, read_checkpoint(folder).restore(original))
+    if difference is not None:
+        raise AmcError(f"the model cannot be saved: {difference} would differ when it is loaded")
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Raise with the cause unless both files are as they were written."""
+    if not folder.is_dir():
+        raise AmcError(f"no run folder at {folder}")
+    manifest = _read_manifest(folder / MANIFEST)
+    path = folder / WEIGHTS
+    weights = _read(path)
+    if len(weights) < manifest["weights_bytes"]:
+        raise AmcError(
+            f"{path} is truncated: it has {len(weights):,} of {manifest['weights_bytes']:,} bytes"
+        )
+    if hashlib.sha256(weights).hexdigest() != manifest["weights_sha256"]:
+        raise AmcError(f"{path} was edited or replaced: its hash is not the one in {MANIFEST}")
+    return Checkpoint(
+        source=manifest["source"],
+        preprocessing=manifest["preprocessing"],
+        original_sha256=manifest["original_sha256"],
+        changes=Changes(**{field.name: manifest[field.name] for field in fields(Changes)}),
+        tensors=safetensors.torch.load(weights),
+    )
+
+
+def to_json(value: Any, levels: int = 0, indent: str = "") -> str:
+    """JSON with a line for each key of the first `levels` of objects, and lists on one line."""
+    if not (levels and value and isinstance(value, dict)):
+        return json.dumps(value, default=lambda array: array.tolist())
+    inner = indent + "  "
+    lines = [f"{inner}{json.dumps(k)}: {to_json(v, levels - 1, inner)}" for k, v in value.items()]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(to_json(value, levels=2) + "\n", encoding="utf-8")
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    content = _read(path)
+    try:
+        manifest = json.loads(content)
+    except ValueError as error:
+        raise AmcError(f"{path} is truncated or damaged: {error}") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise AmcError(f"{path} is not the manifest of an AMC run")
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise AmcError(
+            f"{path} has format version {version}, newer than this AMC reads ({VERSION}): upgrade"
+        )
+    if manifest.pop("checksum", None) != _checksum(manifest):
+        raise AmcError(f"{path} was edited or damaged: its checksum does not match")
+    return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    canonical = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise AmcError(f"cannot read the run's {path}: {error.strerror}") from error

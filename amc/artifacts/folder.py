@@ -1,0 +1,72 @@
+"""Where a run goes, and writing it there whole or not at all."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from amc.errors import AmcError
+
+DEFAULT_PARENT = Path("checkpoints")
+
+
+def free_path(path: Path) -> Path:
+    """`path`, or if that is taken the first free one of `path-2`, `path-3` and so on."""
+    numbered = (Path(f"{path}-{number}") for number in itertools.count(2))
+    with _writing(path):
+        return next(free for free in itertools.chain([path], numbered) if not _taken(free))
+
+
+def check_writable(path: Path) -> None:
+    """Raise unless a run can be saved as `path`, by rehearsing it. Nothing is left behind."""
+    with _writing(path):
+        _refuse_taken(path)
+        target = Path(os.path.realpath(path))
+        existing = next(folder for folder in (target, *target.parents) if folder.exists())
+        with tempfile.TemporaryDirectory(prefix=".amc-", dir=existing) as rehearsal:
+            (rehearsal / target.relative_to(existing)).mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def staged(path: Path, last: str) -> Iterator[Path]:
+    """A temporary folder that becomes `path` if the block succeeds.
+
+    An empty folder that exists may be a mount point or someone's working directory, and cannot be
+    replaced. Files are moved into it instead, ending with the one named `last`.
+    """
+    with _writing(path):
+        _refuse_taken(path)
+        target = Path(os.path.realpath(path))
+        inside = target.exists()
+        home = target if inside else target.parent
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".amc-", dir=home) as temporary:
+            stage = Path(temporary, "run")  # unlike its parent, it gets the usual permissions
+            stage.mkdir()
+            yield stage
+            if not inside:
+                stage.rename(target)  # fails if another run has got there first
+            elif [entry.name for entry in target.iterdir()] != [stage.parent.name]:
+                raise AmcError(f"cannot save a run as {path}: something else is writing there")
+            else:
+                for file in sorted(stage.iterdir(), key=lambda file: file.name == last):
+                    file.rename(target / file.name)
+
+
+def _taken(path: Path) -> bool:
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
+def _refuse_taken(path: Path) -> None:
+    if _taken(path):
+        raise AmcError(f"{path} already exists and is never overwritten: choose a new folder")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AmcError(f"cannot save a run as {path}: {error.strerror}") from error
