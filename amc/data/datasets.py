@@ -1,0 +1,143 @@
+"""Samples from Python objects: tensors, datasets, loaders and iterables of batches."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain, islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from amc.data.batches import Batch, concatenate, nbytes, take, to_columns
+from amc.data.samples import Samples
+from amc.data.seeding import peek_seed, reseed, seeded
+from amc.errors import AmcError
+
+MAX_BYTES = 2**30  # of samples held in memory for one source
+MAX_STREAMED = 10_000  # samples read from a source that cannot be indexed
+MAX_SAMPLER_KEYS = 2_000_000  # a sampler may be endless
+
+Collate = Callable[[list[Any]], Batch]
+
+
+def from_object(data: Any) -> Samples:
+    """Samples from anything but a path. They are taken as already preprocessed."""
+    if isinstance(data, Samples):
+        return data
+    if isinstance(data, Tensor | np.ndarray | tuple | Mapping):
+        return Samples.of(data)
+    if isinstance(data, DataLoader):
+        return _from_loader(data)
+    if isinstance(data, IterableDataset):
+        return _from_stream(data, default_collate)
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, list):
+        return lazy(data.__getitem__, range(len(data)))
+    if isinstance(data, Iterable):
+        return _from_batches(data)
+    raise AmcError(
+        f"data must be a path, a tensor, a Dataset or a DataLoader, not {type(data).__name__}"
+    )
+
+
+def lazy(
+    load: Callable[[Any], Any],
+    keys: Sequence[Any],
+    collate: Collate = default_collate,
+    notes: Iterable[str] = (),
+) -> Samples:
+    """Samples that are loaded by key on first use.
+
+    Each has a seed of its own, so random augmentation gives the same sample every time. The cache
+    keeps what came first: a run passes over its data in cycles, which would defeat eviction.
+    """
+    seed = peek_seed()
+    cache: dict[int, Any] = {}
+    room = MAX_BYTES
+
+    def item(position: int) -> Any:
+        nonlocal room
+        if position not in cache:
+            reseed(seed + position)
+            loaded = load(keys[position])
+            if (size := nbytes(loaded)) > room:
+                return loaded
+            cache[position] = loaded
+            room -= size
+        # Some collate functions write to the samples.
+        return tree_map_only(Tensor, Tensor.clone, cache[position])
+
+    def fetch(positions: np.ndarray) -> Batch:
+        with seeded(seed):
+            items = [item(position) for position in positions.tolist()]
+            reseed(seed)
+            try:
+                return collate(items)
+            except (RuntimeError, TypeError) as error:
+                raise AmcError(
+                    "the samples cannot be batched; they must be tensors of one size, or come "
+                    f"from a DataLoader with a collate_fn ({str(error).splitlines()[0]})"
+                ) from error
+
+    return Samples(fetch, range(len(keys)), notes)
+
+
+def _from_loader(loader: DataLoader) -> Samples:
+    """Go round the loader to its dataset, so that any samples can be collated together."""
+    dataset: Any = loader.dataset
+    if loader.batch_sampler is None:
+        return _from_batches(loader)
+    if isinstance(dataset, IterableDataset):
+        return _from_stream(dataset, loader.collate_fn)
+    sampler: Any = loader.sampler
+    if loader.batch_size is not None and type(sampler) in (SequentialSampler, RandomSampler):
+        return lazy(dataset.__getitem__, range(len(sampler.data_source)), loader.collate_fn)
+    with seeded(peek_seed()):
+        drawn = sampler if loader.batch_size else chain.from_iterable(loader.batch_sampler)
+        keys = [
+            key.item() if isinstance(key, Tensor) else key
+            for key in islice(drawn, MAX_SAMPLER_KEYS)
+        ]
+    # A sample drawn twice would land in two splits that must not overlap.
+    keys = list(dict.fromkeys(keys))
+    if all(isinstance(key, Integral) for key in keys):
+        keys.sort()
+    return lazy(dataset.__getitem__, keys, loader.collate_fn)
+
+
+def _from_stream(dataset: Iterable[Any], collate: Collate) -> Samples:
+    items, _, notes = _read((item, 1) for item in _lazily(dataset))
+    return lazy(items.__getitem__, range(len(items)), collate, notes)
+
+
+def _from_batches(batches: Iterable[Batch]) -> Samples:
+    parts, count, notes = _read(map(to_columns, _lazily(batches)))
+    return Samples(partial(take, concatenate(parts)), range(count), notes)
+
+
+def _lazily(source: Iterable[Any]) -> Iterable[Any]:
+    """Put off `iter(source)`, which may shuffle, until `_read` has seeded the generators."""
+    yield from source
+
+
+def _read(stream: Iterable[tuple[Any, int]]) -> tuple[list[Any], int, list[str]]:
+    """Read pairs of (part, samples in it) up to the caps: the parts, their samples, any note."""
+    parts, count, size = [], 0, 0
+    with seeded(peek_seed()):
+        for part, samples in stream:
+            if count >= MAX_STREAMED or size >= MAX_BYTES:
+                return parts, count, [f"Only the first {count:,} samples of the data were read."]
+            parts.append(part)
+            count += samples
+            size += nbytes(part)
+    if not count:
+        raise AmcError("the data is empty")
+    return parts, count, []

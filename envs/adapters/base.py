@@ -1,0 +1,177 @@
+"""The class that users extend to plug in a model."""
+
+import copy
+import inspect
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
+
+from amc.data import Batch, Samples
+from amc.data.arrays import from_npz
+from amc.data.batches import inputs_of, targets_of
+from amc.data.datasets import from_object
+from amc.data.folders import from_folder
+from amc.data.images import Preprocessing
+from amc.errors import AmcError
+
+PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+
+
+class Adapter(ABC):
+    """How to build a model, feed it and judge it. Only `build` is required.
+
+        class Mine(amc.Adapter):
+            def build(self):
+                return MyNet()
+
+            def forward(self, model, batch):
+                return model(batch["left"], batch["right"])
+
+    The defaults suit a classifier, and compare any other outputs by squared error.
+    """
+
+    metric: str = "top-1"
+    """The name of what `score` measures."""
+    leave_alone: Sequence[str] = ()
+    """Names or globs of modules that must not be pruned."""
+
+    input_size: Sequence[int] | None = None
+    """(C, H, W). With `mean` and `std`, it says how image files become inputs."""
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    crop_pct: float = 1.0
+    crop_mode: str = "center"
+    interpolation: str = "bilinear"
+    transform: Callable[..., Any] | None = None
+    """From a PIL image to one input, in place of the six attributes above."""
+
+    name: str = ""
+    """For the run's folder. By default, the name of the class."""
+    source: Mapping[str, Any] = {}
+    """Where the model came from, as JSON. `resolve` fills it in."""
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The trained model, with the same weights every time."""
+
+    def data(self) -> Any:
+        """The data to use when the caller passes none: a path, tensor, Dataset or DataLoader."""
+        return None
+
+    def forward(self, model: nn.Module, batch: Batch) -> Any:
+        """Run the model on a batch."""
+        inputs = inputs_of(batch)
+        if not isinstance(batch, Mapping):
+            return model(inputs)
+        if len(inputs) == 1 and not inputs.keys() & inspect.signature(model.forward).parameters:
+            return model(*inputs.values())
+        return model(**inputs)
+
+    def labels(self, batch: Batch) -> Tensor | None:
+        """The class index of each sample, if the batch has them."""
+        labels = targets_of(batch)
+        if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
+            return None
+        return labels.long()
+
+    def is_logits(self, outputs: Any) -> bool:
+        """Whether the outputs are class scores. Say no for embeddings and regression."""
+        if not isinstance(outputs, Tensor):
+            return False
+        return outputs.ndim == 2 and outputs.shape[1] > 1 and outputs.is_floating_point()
+
+    def divergence(self, outputs: Any, reference: Any) -> Tensor:
+        """How far each sample's outputs are from the original's: differentiable, 0 when equal."""
+        if self.is_logits(reference):
+            log_q, log_p = (F.log_softmax(logits.float(), 1) for logits in (outputs, reference))
+            return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1).clamp_min(0)
+        pairs = zip(_float_outputs(outputs), _float_outputs(reference), strict=True)
+        return torch.stack([_relative_error(*pair) for pair in pairs]).mean(0)
+
+    def score(self, results: Iterable[tuple[Any, Batch]]) -> float | None:
+        """The metric over pairs of (outputs, batch), from 0 to 1 (best); None if there is none."""
+        correct = total = 0
+        for outputs, batch in results:
+            labels = self.labels(batch)
+            if labels is None or not self.is_logits(outputs):
+                return None
+            if labels.min() < 0 or labels.max() >= outputs.shape[1]:
+                return None
+            correct += int((outputs.argmax(1) == labels.to(outputs.device)).sum())
+            total += len(labels)
+        return correct / total if total else None
+
+    @property
+    def preprocessing(self) -> dict[str, Any] | None:
+        """The preprocessing as JSON; None if it is unknown or is the adapter's own code."""
+        if self.input_size is None or self.transform is not None:
+            return None
+        values = {key: getattr(self, key) for key in PREPROCESSING}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+    def samples(self, data: Any, test: bool = False) -> Samples | None:
+        """`data`, or else the adapter's own. `test` picks val/ where there is a train/ too."""
+        if data is None and (data := self.data()) is None:
+            return None
+        if not isinstance(data, str | os.PathLike):
+            samples = from_object(data)
+            if not len(samples):
+                raise AmcError("the data is empty")
+            return samples
+        path = Path(data).expanduser()
+        settings = {key: getattr(self, key) for key in PREPROCESSING}
+        preprocessing = Preprocessing(**settings, transform=self.transform)
+        if path.is_dir():
+            return from_folder(path, preprocessing, self._count_classes, test)
+        if not path.exists():
+            raise AmcError(f"no such folder or file: {path}")
+        if path.suffix.lower() != ".npz":
+            raise AmcError(f"data must be a folder of images or an .npz file, not {path}")
+        return from_npz(path, preprocessing, self._count_classes)
+
+    def example(self, samples: Samples | None) -> Batch:
+        """A batch of two, for tracing."""
+        if samples is not None:
+            return samples[[0, min(1, len(samples) - 1)]].batch()
+        if self.input_size is None:
+            raise AmcError("the model's input size is unknown: give --input-size or --data")
+        return torch.randn(2, *self.input_size, generator=torch.Generator().manual_seed(0))
+
+    def _count_classes(self, batch: Batch) -> int | None:
+        model = copy.deepcopy(self.build()).cpu().float().eval()
+        try:
+            with torch.no_grad():
+                outputs = self.forward(model, batch)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise AmcError(f"the model fails on the data: {cause}") from error
+        return outputs.shape[1] if self.is_logits(outputs) else None
+
+
+def _float_outputs(outputs: Any) -> list[Tensor]:
+    """The float tensors with a row for each sample, as the first has, flattened to 2-D."""
+    leaves = [
+        leaf
+        for leaf in tree_leaves(outputs)
+        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim and leaf.numel()
+    ]
+    if not leaves:
+        raise AmcError(
+            f"the model returns {type(outputs).__name__}, with no float tensor to compare: "
+            "return tensors from an adapter's forward()"
+        )
+    return [leaf.float().reshape(len(leaf), -1) for leaf in leaves if len(leaf) == len(leaves[0])]
+
+
+def _relative_error(outputs: Tensor, reference: Tensor) -> Tensor:
+    variance = reference.detach().var(correction=0)
+    # A constant reference, such as one number for one sample, has only its size for a scale.
+    scale = torch.where(variance > 0, variance, reference.detach().square().mean())
+    return (outputs - reference).square().mean(1) / scale.clamp_min(1e-12)

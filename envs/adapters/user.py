@@ -1,0 +1,110 @@
+"""From whatever the user passes as `model` to an adapter."""
+
+import copy
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from amc.data.seeding import seeded
+from amc.envs.adapters.base import Adapter
+from amc.envs.adapters.files import import_object, users_code
+from amc.envs.adapters.named import NamedAdapter, by_name
+from amc.envs.adapters.options import Size, Statistic, set_preprocessing
+from amc.envs.adapters.weights import Weights
+from amc.errors import AmcError
+
+
+class ModuleAdapter(Adapter):
+    """A model that is already built."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.name = type(_inner(module)).__name__
+
+    def build(self) -> nn.Module:
+        return self.module
+
+
+def resolve(
+    model: str | nn.Module | Adapter,
+    weights: str | os.PathLike[str] | None = None,
+    input_size: Size = None,
+    mean: Statistic = None,
+    std: Statistic = None,
+) -> Adapter:
+    """The adapter for a name, "file.py:name", a module or an adapter, which is left unchanged.
+
+    Its `build` returns a model of its own, free of DataParallel and torch.compile wrappers.
+    """
+    unchanged = all(option is None for option in (weights, input_size, mean, std))
+    if isinstance(model, Adapter) and model.source and unchanged:
+        return model  # resolved before
+    loaded = None if weights is None else Weights(weights)
+    if isinstance(model, str) and not (".py:" in model or model.endswith(".py")):
+        return by_name(model, loaded, input_size, mean, std)
+
+    adapter = _from_file(model) if isinstance(model, str) else _from_object(model, "model")
+    set_preprocessing(adapter, input_size, mean, std)
+    if isinstance(adapter, NamedAdapter):
+        adapter.use(loaded or adapter.weights)
+        return adapter
+    adapter.name = adapter.name or type(adapter).__name__
+    origin = model if isinstance(model, str) else f"python:{adapter.name}"
+    adapter.source = adapter.source or {"model": origin}
+    if isinstance(adapter.leave_alone, str):
+        adapter.leave_alone = (adapter.leave_alone,)
+    vars(adapter)["build"] = partial(_build, adapter.build, loaded, adapter.name)
+    return adapter
+
+
+def _from_file(spec: str) -> Adapter:
+    with seeded(0):
+        target = import_object(spec)
+        if callable(target) and not isinstance(target, nn.Module | Adapter):
+            with users_code(f"calling {spec}()"):
+                target = target()
+    adapter = _from_object(target, spec)
+    if isinstance(target, nn.Module):
+        adapter.name = spec.rpartition(":")[2]
+    return adapter
+
+
+def _from_object(model: Any, what: str) -> Adapter:
+    if isinstance(model, Adapter):
+        return copy.copy(model)
+    if isinstance(model, nn.Module):
+        return ModuleAdapter(model)
+    found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+    raise AmcError(f"{what} must give an nn.Module or an amc.Adapter, not {found}")
+
+
+def _build(build: Callable[[], nn.Module], weights: Weights | None, name: str) -> nn.Module:
+    with seeded(0), users_code(f"building {name}"):
+        built = build()
+        if not isinstance(built, nn.Module):
+            raise AmcError(f"{name}.build() must return an nn.Module, not {type(built).__name__}")
+        if isinstance(built, torch.jit.ScriptModule):
+            raise AmcError("a TorchScript model cannot be pruned: pass the module it was made from")
+        model = copy.deepcopy(_inner(built))
+    _unwrap_children(model)
+    if weights is not None:
+        weights.load_into(model)
+    return model
+
+
+def _inner(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _inner(module.module)
+    compiled = module._modules.get("_orig_mod")
+    return module if compiled is None else _inner(compiled)
+
+
+def _unwrap_children(module: nn.Module) -> None:
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = inner = _inner(child)
+            _unwrap_children(inner)
