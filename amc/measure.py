@@ -33,14 +33,15 @@ def measure(
     samples: Samples,
     device: torch.device,
     progress: Progress = SILENT,
+    baseline: str = "original",
 ) -> dict[str, Figures]:
-    """The figures of "original" and then of each of `models`, none of which is changed."""
+    """The figures of `original`, named `baseline`, then of each of `models`. None is changed."""
     size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
     reference = _Reference(adapter, fast(copy.deepcopy(original).eval(), device))
     example = samples[:2].batch(device)
     figures = {}
-    for name, model in {"original": original, **models}.items():
-        if name == "original":
+    for name, model in {baseline: original, **models}.items():
+        if name == baseline:
             model = reference.model
         else:
             model = fast(copy.deepcopy(model).eval(), device)

@@ -5,6 +5,7 @@ Every format version that was ever written must keep opening.
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def write_checkpoint(
     folder: Path,
     original: nn.Module,
     pruned: nn.Module,
-    source: dict[str, Any],
+    source: Mapping[str, Any],
     preprocessing: dict[str, Any] | None,
     kept: dict[str, list[int]],
 ) -> None:
@@ -51,7 +52,8 @@ def write_checkpoint(
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "source": source,
+        # Of "folder/file.py:name", the folder is the user's own business.
+        "source": {**source, "model": Path(source.get("model", "")).name},
         "preprocessing": preprocessing,
         "original_sha256": weights_hash(original),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
@@ -64,7 +66,7 @@ def write_checkpoint(
     checksum = _checksum(json.loads(to_json(manifest)))
     write_json(folder / MANIFEST, manifest | {"checksum": checksum})
 
-    difference = first_difference(pruned, read_checkpoint(folder).restore(original))
+    difference = first_difference(read_checkpoint(folder).restore(original), pruned)
     if difference is not None:
         raise AmcError(f"the model cannot be saved: {difference} would differ when it is loaded")
 

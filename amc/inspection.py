@@ -1,0 +1,58 @@
+"""What can be pruned in a model, found without pruning it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from amc.cost.count import count_params
+from amc.cost.model import FlopsCost
+from amc.envs.adapters import Adapter
+from amc.graph import trace
+
+
+@dataclass(frozen=True)
+class GroupFacts:
+    name: str
+    channels: int
+    fewest: int
+    """Channels at the narrowest legal width."""
+    widths: int
+    """How many widths are legal."""
+    share: float
+    """Of all FLOPs, those of the layers that the group touches. Neighbours overlap."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    groups: list[GroupFacts]
+    frozen: dict[str, str]
+    flops: int
+    params: int
+    floor: float
+    """The lowest reachable budget, rounded up so that it can be asked for."""
+
+
+def inspect(adapter: Adapter, data: Any = None) -> Inspection:
+    """Trace the adapter's model. `data` is needed only where the input size is not known."""
+    example = adapter.example(adapter.samples(data))
+    model = adapter.build().eval()
+    graph = trace(model, adapter.forward, example, adapter.leave_alone)
+    cost = FlopsCost(graph)
+    lowest, full = (
+        int(cost(np.array([group.widths[end] for group in graph.groups], dtype=np.int64)))
+        for end in (0, -1)
+    )
+    groups = [
+        GroupFacts(
+            name=group.name,
+            channels=group.channels,
+            fewest=group.channels * group.widths[0] // group.widths[-1],
+            widths=len(group.widths),
+            share=float(touched / full),
+        )
+        for group, touched in zip(graph.groups, cost.touched, strict=True)
+    ]
+    floor = math.ceil(1000 * lowest / full) / 1000 if groups else 1.0
+    return Inspection(groups, graph.frozen, full, count_params(model), floor)

@@ -1,0 +1,87 @@
+"""The package's shape: which way imports run, what is shipped, and what `import amc` costs."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import amc
+
+ROOT = Path(__file__).parent.parent
+FILES = sorted(
+    file
+    for folder in ("amc", "envs", "agents")
+    for file in (ROOT / folder).rglob("*.py")
+    if file == file.resolve()
+)
+# A module may import from its own level and below. Anything not listed is at the bottom.
+LEVELS = [
+    {"__main__", "train"},
+    {"cli"},
+    {"__init__"},
+    {"pipeline", "runs", "inspection"},
+    {"agents"},
+    {"envs"},
+]
+LEARNING_LIBRARIES = {"gymnasium", "stable_baselines3"}
+
+
+def parts(file):
+    relative = file.relative_to(ROOT).with_suffix("").parts
+    return relative if relative[0] == "amc" else ("amc", *relative)
+
+
+def depth(name):
+    return next((i for i, level in enumerate(LEVELS) if name in level), len(LEVELS))
+
+
+def imports(node):
+    """Dotted names imported when the module runs; annotations do not count."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "imports are absolute"
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for file in FILES:
+        own = depth(parts(file)[1])
+        for name in imports(ast.parse(file.read_text(encoding="utf-8"))):
+            top, second, *_ = f"{name}.".split(".")
+            if (
+                (top == "amc" and depth(second) < own)
+                or (top in LEARNING_LIBRARIES and own == len(LEVELS))
+                or top in ("envs", "agents")
+            ):
+                wrong.append(f"{file.relative_to(ROOT)} imports {name}")
+    assert not wrong
+
+
+def test_every_package_is_shipped():
+    config = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert set(config["tool"]["setuptools"]["packages"]) == {".".join(parts(f)[:-1]) for f in FILES}
+
+
+def test_help_needs_no_pytorch_and_the_env_is_registered():
+    code = """
+import contextlib, sys, gymnasium, amc.cli
+with contextlib.suppress(SystemExit):
+    amc.cli.main(["train", "--help"])
+assert "torch" not in sys.modules and "amc/ChannelPruning-v0" in gymnasium.registry
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "--flops" in done.stdout
+
+
+@pytest.mark.parametrize("name", amc.__all__)
+def test_public_names_resolve(name):
+    assert getattr(amc, name).__name__ == name
+    assert name in dir(amc)
