@@ -1,0 +1,53 @@
+"""What a model would cost at other widths, without building it."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from amc.graph import FIXED, ChannelGraph
+
+
+class Cost(Protocol):
+    """A cost that never falls when a group gets wider."""
+
+    touched: NDArray[np.int64]
+    """For each group, the unpruned cost of the layers that it touches."""
+
+    def __call__(self, widths: ArrayLike) -> NDArray[np.int64]:
+        """The cost of bundles kept a group: shape (..., groups) to shape (...)."""
+        ...
+
+
+class FlopsCost:
+    """Multiply-accumulates a sample, as `amc.cost.count.count_flops` would count them.
+
+    Each operator's count is a product of dimensions, and each dimension is affine in the widths.
+    """
+
+    def __init__(self, graph: ChannelGraph) -> None:
+        groups = len(graph.groups)
+        column = np.empty(graph.bundles + 1, np.int64)
+        column[FIXED] = groups
+        for i, group in enumerate(graph.groups):
+            column[group.bundles] = i
+        full = np.array([group.bundles.size for group in graph.groups])
+
+        # Row 0 pads the products. In the others: a dimension's share in each group, then in none.
+        shares = {(0.0,) * groups + (1.0,): 0}
+        order = max((len(term.dims) for term in graph.terms), default=0)
+        self._factors = np.zeros((order, len(graph.terms)), np.int64)
+        for t, term in enumerate(graph.terms):
+            for d, dim in enumerate(term.dims):
+                share = np.bincount(column[dim], minlength=groups + 1) / len(dim)
+                self._factors[d, t] = shares.setdefault(tuple(share), len(shares))
+        table = np.array(list(shares)).T
+        self._slopes, self._offsets = table[:-1] / full[:, None], table[-1]
+        self._flops = np.array([term.flops for term in graph.terms], float)
+        self.touched = (self._slopes[:, self._factors].any(1) @ self._flops).astype(np.int64)
+
+    def __call__(self, widths: ArrayLike) -> NDArray[np.int64]:
+        fractions = np.asarray(widths, float) @ self._slopes + self._offsets
+        total = fractions[..., self._factors].prod(-2) @ self._flops
+        # Two samples were traced, so the exact total is a multiple of a half; counters round down.
+        return (total + 0.25).astype(np.int64)

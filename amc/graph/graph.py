@@ -1,0 +1,133 @@
+"""The result of tracing: slice a model by it, and verify what was sliced."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+from amc.errors import AmcError
+from amc.graph.capture import Forward, Op, Program, Value, capture
+from amc.graph.flow import Flow, Term
+from amc.graph.groups import Partition
+from amc.graph.movement import bounds
+from amc.graph.slicing import Mask, copy_with, cut, size
+
+# Arguments that may change, because the shapes of the results show whether they are right.
+_SIZES = {
+    "end", "groups", "length", "normalized_shape", "shape", "size", "sizes", "split_size",
+    "split_sizes",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Where a sliced model first departs from the original."""
+
+    op: Op | None
+    """The original's operator, unless the model's own code raised an error between two."""
+    module: str
+    description: str
+
+
+class ChannelGraph:
+    """A model's prunable channels.
+
+    Attributes:
+        groups: the groups that can be pruned, in the order in which they are first produced.
+        layers: every convolution and linear layer whose weight is a parameter, in running order.
+        bundles: how many bundles there are. Each is in exactly one group.
+        frozen: why a layer keeps some or all of its output channels, by its name.
+        terms: the model's multiply-accumulates, in terms of bundles.
+    """
+
+    def __init__(
+        self, flow: Flow, found: Partition, programs: list[Program], forward: Forward, batch: Any
+    ) -> None:
+        self.groups, self.layers, self.frozen = found.groups, found.layers, found.frozen
+        self.bundles = sum(group.bundles.size for group in self.groups)
+        self.terms = [Term(t.flops, [found.bundle[dim] for dim in t.dims]) for t in flow.terms]
+        self._bundle = found.bundle
+        self._dims, self._attributes, self._arguments = flow.dims, flow.attributes, flow.arguments
+        self._programs, self._forward, self._batch = programs, forward, batch
+
+    def slice(self, model: nn.Module, keep: Mask) -> nn.Module:
+        """A copy of `model` with only the bundles marked in `keep`, in their original order."""
+        kept = self._kept(keep)
+        pruned = copy_with(model, lambda name, t: cut(t, self._dims.get(name, []), kept))
+        modules = dict(pruned.named_modules())
+        for (name, attribute), dims in self._attributes.items():
+            state = vars(modules[name])
+            old = state[attribute]
+            olds = [old] if isinstance(old, int) else old
+            new = [n if dim is None else size(dim, kept) for dim, n in zip(dims, olds, strict=True)]
+            state[attribute] = new[0] if isinstance(old, int) else type(old)(new)
+        return pruned
+
+    def verify(self, model: nn.Module, pruned: nn.Module, keep: Mask) -> None:
+        """Raise `AmcError` unless `pruned` is wired like `model` without the removed bundles."""
+        for group in self.groups:
+            counts = keep[group.bundles].sum(1)
+            if (counts != counts[0]).any() or not counts[0]:
+                raise AmcError(f"{group.name} must keep equally many channels in each of its parts")
+        if fault := self.fault(pruned, keep):
+            raise AmcError(
+                f"the pruned model is not wired like the original: {fault.description}; "
+                f"put {fault.module or 'that module'!r} in the adapter's leave_alone"
+            )
+
+    def fault(self, pruned: nn.Module, keep: Mask) -> Fault | None:
+        """Trace `pruned`, and find the first operator that is not what `keep` implies.
+
+        The rules tie channels so that the same operators on the right shapes move every channel to
+        the same place. So this compares operators, their operands, shapes and other arguments.
+        """
+        kept = self._kept(keep)
+        batch = self._batch
+        if (parameter := next(pruned.parameters(), None)) is not None:
+            batch = tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), batch)
+        for before in self._programs:
+            after = capture(pruned, self._forward, batch, before.training)
+            twins: dict[Value, Value] = {}
+            for old, new in zip(before.ops, after.ops, strict=False):
+                if not self._agree(old, new, kept, twins):
+                    return Fault(old, old.module, f"{old} does not follow the new widths")
+            if after.error is not None:
+                cause = str(after.error).partition("\n")[0] or type(after.error).__name__
+                return Fault(None, after.failed_in, f"it fails with other widths ({cause})")
+            outputs = [twins.get(value) for value in before.outputs if value in twins]
+            if len(before.ops) != len(after.ops) or not set(outputs) <= set(after.outputs):
+                return Fault(None, "", "it runs other operators with other widths")
+        return None
+
+    def _agree(self, old: Op, new: Op, kept: Mask, twins: dict[Value, Value]) -> bool:
+        if old.name != new.name:
+            return False
+        olds, news = old.inputs + old.outputs, new.inputs + new.outputs
+        if len(olds) != len(news):
+            return False
+        for a, b in zip(olds, news, strict=True):
+            if twins.setdefault(a, b) is not b or a.tensor != b.tensor:
+                return False
+            dims = self._dims.get(a.tensor or a) or [None] * len(a.shape)
+            pairs = zip(dims, a.shape, strict=True)
+            if b.shape != tuple(n if dim is None else size(dim, kept) for dim, n in pairs):
+                return False
+        expected, found = _settings(old), _settings(new)
+        for name in expected:
+            if (counted := self._arguments.get((old, name))) is not None:
+                expected[name] = size(counted, kept)
+        return repr(expected) == repr(found)  # as text, so that NaN equals NaN
+
+    def _kept(self, keep: Mask) -> Mask:
+        return np.append(keep, True)[self._bundle]  # FIXED indexes the last
+
+
+def _settings(op: Op) -> dict[str, Any]:
+    """The arguments that are neither tensors, sizes, nor to do with the device."""
+    ignored = _SIZES | {"cudnn_enable", "cudnn_enabled", "device"}
+    settings = {name: value for name, value in op.args.items() if name not in ignored}
+    if op.name in ("slice", "narrow"):
+        settings["start"] = bounds(op).start
+    return tree_map(lambda leaf: None if isinstance(leaf, Value) else leaf, settings)

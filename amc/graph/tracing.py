@@ -1,0 +1,167 @@
+"""Find a model's channel groups, and prove them on a shrunken copy."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from amc.cost.count import count_flops
+from amc.errors import AmcError
+from amc.graph import layers
+from amc.graph.capture import Forward, Op, Program, Value, capture
+from amc.graph.channels import FIXED
+from amc.graph.flow import Flow, Term
+from amc.graph.graph import ChannelGraph, Fault
+from amc.graph.groups import Partition, partition
+from amc.graph.rules import follow, rule_for
+from amc.graph.slicing import Mask
+
+
+def trace(
+    model: nn.Module, forward: Forward, batch: Any, leave_alone: Sequence[str] = ()
+) -> ChannelGraph:
+    """Find which channels of `model` can be removed, and which must go together.
+
+    Args:
+        model: it is not changed.
+        forward: calls the model on a batch.
+        batch: two samples.
+        leave_alone: names or globs of modules whose layers keep all their output channels.
+    """
+    protected = _matches(model, leave_alone)
+    programs, distinct = _programs(model, forward, batch)
+    doubts: Counter[Hashable] = Counter()
+    fault, tried = None, None
+    while True:
+        flow = follow(model, programs, doubts)
+        _protect(flow, programs, protected)
+        _freeze_doubted(flow, programs)
+        found = partition(flow)
+        if _guess_again(flow, found):
+            continue
+        graph = ChannelGraph(flow, found, distinct, forward, batch)
+        if not graph.groups:
+            break
+        # An export takes seconds, so repeat it only if the last doubt changed something.
+        state = found.bundle.tobytes(), [g.widths for g in graph.groups], list(flow.attributes)
+        if state != tried:
+            keep = _probe(graph)
+            fault, tried = graph.fault(graph.slice(model, keep), keep), state
+        if fault is None:
+            break
+        doubts[_suspect(flow, fault)] += 1
+    if flow.uncounted:
+        counted = sum(term.flops for term in graph.terms)
+        graph.terms.append(Term(count_flops(model, forward, batch) - int(counted), []))
+    return graph
+
+
+def _matches(model: nn.Module, patterns: Sequence[str]) -> set[str]:
+    names = [name for name, _ in model.named_modules()]
+    matched = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = [name for name in names if fnmatchcase(name, pattern)]
+        if not found:
+            raise AmcError(f"leave_alone: the model has no module that matches {pattern!r}")
+        matched.update(found)
+    return matched
+
+
+def _programs(model: nn.Module, forward: Forward, batch: Any) -> tuple[list[Program], ...]:
+    """The traces in both modes, and those of them that verification must repeat."""
+    evaluation = capture(model, forward, batch, training=False)
+    evaluation.check()
+    training = capture(model, forward, batch, training=True)
+    if training.error is not None:
+        # It may want targets. That is harmless if it has no layers of its own to fall out of step.
+        used = {value.tensor for op in evaluation.ops for value in op.inputs}
+        if not used >= dict(model.named_parameters()).keys():
+            training.check()
+        return [evaluation], [evaluation]
+
+    def landmarks(program: Program) -> set[tuple[Hashable, str]]:
+        """Leave out what dropout, stochastic depth and running statistics add."""
+        return {
+            (op.site, op.module)
+            for op in program.ops
+            if rule_for(op) is not layers.pointwise
+            and any(n > 1 for value in op.outputs for n in value.shape[1:])
+        }
+
+    both = [evaluation, training]
+    return both, both if landmarks(training) - landmarks(evaluation) else [evaluation]
+
+
+def _inside(name: str, module: str) -> bool:
+    return not module or name == module or name.startswith(module + ".")
+
+
+def _boundary(programs: list[Program], module: str) -> tuple[list[Value], list[Value], list[Op]]:
+    """The activations that enter a module, those that leave it, and its operators."""
+    ops = [op for program in programs for op in program.ops]
+    inner = [op for op in ops if _inside(op.module, module)]
+    made = {value for op in inner for value in op.outputs}
+    entering = [v for op in inner for v in op.inputs if v not in made and not v.tensor]
+    leaving = [v for op in ops if not _inside(op.module, module) for v in op.inputs if v in made]
+    return entering, leaving, inner
+
+
+def _protect(flow: Flow, programs: list[Program], modules: set[str]) -> None:
+    for module in modules:
+        own = [layer.outputs for name, layer in flow.layers.items() if _inside(name, module)]
+        flow.freeze(own, "left alone")
+        flow.freeze_all(_boundary(programs, module)[1], "left alone")
+
+
+def _freeze_doubted(flow: Flow, programs: list[Program]) -> None:
+    """Freeze around the operators, and the classes of module, that no reading could explain."""
+    for op in (op for program in programs for op in program.ops):
+        if flow.doubts[op.site] >= flow.readings.get(op.site, 1):
+            flow.freeze_all(op.inputs + op.outputs, f"{op} needs a fixed size")
+    for name, module in flow.modules.items():
+        if level := flow.doubts[type(module)]:
+            entering, _, inner = _boundary(programs, name)
+            within = [value for op in inner for value in op.outputs] if level > 1 else []
+            flow.freeze_all(entering + within, f"{type(module).__name__} needs a fixed size")
+
+
+def _suspect(flow: Flow, fault: Fault) -> Hashable:
+    """The narrowest thing not yet given up: the operator, its module, then that one's parents."""
+    if (op := fault.op) and flow.doubts[op.site] < flow.readings.get(op.site, 1):
+        return op.site
+    name = fault.module
+    while name and (
+        flow.doubts[type(flow.modules[name])] > 1
+        or type(flow.modules[name]).__module__.startswith("torch.nn.")
+    ):
+        name = name.rpartition(".")[0]
+    return type(flow.modules[name])
+
+
+def _guess_again(flow: Flow, found: Partition) -> bool:
+    """Move on to the next reading wherever this one left nothing free."""
+    futile = [
+        site
+        for site, dims in flow.guesses.items()
+        if flow.doubts[site] + 1 < flow.readings[site]
+        and all((found.bundle[dim] == FIXED).all() for dim in dims)
+    ]
+    flow.doubts.update(futile)
+    return bool(futile)
+
+
+def _probe(graph: ChannelGraph) -> Mask:
+    """Shrink every group, to odd multiples of its step and unlike its neighbours.
+
+    A size that is a literal, or is computed from the wrong group, then cannot be right by chance.
+    """
+    keep = np.zeros(graph.bundles, bool)
+    for i, group in enumerate(graph.groups):
+        step = np.gcd.reduce(group.widths[:-1])
+        widths = [width for width in group.widths[:-1] if width // step % 2]
+        width = widths[int((0.3 + 0.618 * i) % 1 * len(widths))]
+        keep[group.bundles[:, : width // len(group.bundles)]] = True
+    return keep
