@@ -50,7 +50,7 @@ class Samples:
 
     def batch(self, device: torch.device | str = "cpu") -> Batch:
         """All of the samples, collated."""
-        positions = np.asarray(self._positions, dtype=np.int64)
+        positions = np.array(self._positions, dtype=np.int64)
         batch = as_tensors(self._fetch(positions))
         check_finite(batch, positions)
         return tree_map_only(Tensor, lambda leaf: leaf.to(device), batch)

@@ -179,7 +179,11 @@ def by_name(
 ) -> NamedAdapter:
     """The adapter for a short name, `timm:NAME` or `torchvision:NAME`. Downloads nothing."""
     adapter = _look_up(name)
+    own_size = adapter.input_size
     set_preprocessing(adapter, input_size, mean, std)
+    assert own_size and adapter.input_size
+    if own_size[0] != adapter.input_size[0] and not isinstance(adapter, TimmAdapter):
+        raise AmcError(f"{name} takes {own_size[0]} channels, not {adapter.input_size[0]}")
     adapter.use(weights)
     if name in SHORT_NAMES:
         adapter.name = name
