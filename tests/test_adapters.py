@@ -95,6 +95,12 @@ def test_the_users_adapter_and_module_are_untouched(tmp_path):
     assert resolve(adapter) is adapter and adapter.name == "Shared"
 
 
+def test_a_half_precision_model_is_copied_as_float32():
+    model = nn.Linear(2, 2).half()
+    assert resolve(model).build().weight.dtype == torch.float32
+    assert model.weight.dtype == torch.float16
+
+
 def test_wrappers_are_removed_at_any_depth():
     inner = nn.Sequential(nn.DataParallel(nn.Linear(2, 2)), nn.ReLU())
     adapter = resolve(torch.compile(nn.DataParallel(inner), backend="eager"))

@@ -118,6 +118,11 @@ def test_a_whole_data_set_gives_train_or_val(tmp_path):
     assert values(classifier(2).samples(tmp_path, test=True).batch()[0]) == [2, 3]
 
 
+def test_splits_are_not_classes(tmp_path):
+    fill(tmp_path, "test/1.png", "val/1.png")
+    assert values(classifier(2).samples(tmp_path).batch()) == [1]
+
+
 def test_train_may_be_a_class(tmp_path):
     fill(tmp_path, "bus/1.png", "train/1.png")
     assert classifier(2).samples(tmp_path).batch()[1].tolist() == [0, 1]

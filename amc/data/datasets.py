@@ -130,7 +130,8 @@ def _lazily(source: Iterable[Any]) -> Iterable[Any]:
 
 def _read(stream: Iterable[tuple[Any, int]]) -> tuple[list[Any], int, list[str]]:
     """Read pairs of (part, samples in it) up to the caps: the parts, their samples, any note."""
-    parts, count, size = [], 0, 0
+    parts: list[Any] = []
+    count = size = 0
     with seeded(peek_seed()):
         for part, samples in stream:
             if count >= MAX_STREAMED or size >= MAX_BYTES:

@@ -51,10 +51,12 @@ def from_folder(
 
 
 def _split(root: Path, test: bool) -> str | None:
-    """The subfolder to use if `root` holds a whole data set. A lone train/ may be a class."""
+    """The subfolder to use if `root` holds a whole data set. Else train/ may be a class."""
     folders = {name.lower(): name for name in _list(root)[0]}
     held_out = next((folders[name] for name in TEST_SPLITS if name in folders), None)
-    if "train" not in folders or (held_out is None and len(folders) > 1):
+    if "train" not in folders:
+        return held_out if folders.keys() <= set(TEST_SPLITS) else None
+    if held_out is None and len(folders) > 1:
         return None
     return held_out if test and held_out else folders["train"]
 

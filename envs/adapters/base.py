@@ -145,7 +145,7 @@ class Adapter(ABC):
         return torch.randn(2, *self.input_size, generator=torch.Generator().manual_seed(0))
 
     def _count_classes(self, batch: Batch) -> int | None:
-        model = copy.deepcopy(self.build()).cpu().float().eval()
+        model = copy.deepcopy(self.build()).cpu().eval()
         try:
             with torch.no_grad():
                 outputs = self.forward(model, batch)

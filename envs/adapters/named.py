@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import textwrap
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -74,7 +75,7 @@ class NamedAdapter(Adapter):
         try:
             return self._create(self.num_classes, True)
         except Exception as error:  # The hub's client and urllib share no base class.
-            cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+            cause = textwrap.shorten(str(error).partition("\n")[0], 120) or type(error).__name__
             raise AmcError(
                 f"cannot download the weights of {self.model}; check the connection, "
                 f"or give --weights ({cause})"

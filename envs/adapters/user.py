@@ -38,7 +38,7 @@ def resolve(
 ) -> Adapter:
     """The adapter for a name, "file.py:name", a module or an adapter, which is left unchanged.
 
-    Its `build` returns a model of its own, free of DataParallel and torch.compile wrappers.
+    Its `build` returns a float32 copy, free of DataParallel and torch.compile wrappers.
     """
     unchanged = all(option is None for option in (weights, input_size, mean, std))
     if isinstance(model, Adapter) and model.source and unchanged:
@@ -89,7 +89,7 @@ def _build(build: Callable[[], nn.Module], weights: Weights | None, name: str) -
             raise AmcError(f"{name}.build() must return an nn.Module, not {type(built).__name__}")
         if isinstance(built, torch.jit.ScriptModule):
             raise AmcError("a TorchScript model cannot be pruned: pass the module it was made from")
-        model = copy.deepcopy(_inner(built))
+        model = copy.deepcopy(_inner(built)).float()
     _unwrap_children(model)
     if weights is not None:
         weights.load_into(model)
