@@ -98,7 +98,8 @@ def capture(model: nn.Module, forward: Forward, batch: Any, training: bool) -> P
     call = _Call(twin, _watched(forward, "", program), batch)
     tensors = tuple(leaf.detach() for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
     try:
-        with _undisturbed(), preserve_node_meta():
+        # Under no_grad, a model's own no_grad block is traced through like any other code.
+        with _undisturbed(), preserve_node_meta(), torch.no_grad():
             exported = torch.export.export(call, tensors, strict=False)
     except Exception as error:  # export has no one error type; `Program.check` reports it
         program.error = program.error or error
@@ -167,9 +168,7 @@ def _undisturbed() -> Iterator[None]:
     random.seed(0)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            # Under no_grad, a model's own no_grad block is traced through like any other code.
-            with torch.no_grad():
-                yield
+            yield
     finally:
         logging.disable(level)
         random.setstate(state)
