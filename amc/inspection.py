@@ -1,14 +1,17 @@
 """What can be pruned in a model, found without pruning it."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from amc.cost.count import count_params
 from amc.cost.model import FlopsCost
-from amc.envs.adapters import Adapter
+from amc.envs.adapters import Adapter, rebuild, resolve
+from amc.errors import AmcError
 from amc.graph import trace
 
 
@@ -32,6 +35,20 @@ class Inspection:
     params: int
     floor: float
     """The lowest reachable budget, rounded up so that it can be asked for."""
+
+
+def architecture(model: str, weights: Path | None, preprocessing: dict[str, Any]) -> Adapter:
+    """Like `resolve`, but a named model needs no weights, and downloads none."""
+    try:
+        adapter = resolve(model, weights, **preprocessing)
+    except AmcError:
+        if weights is None:
+            with suppress(AmcError):  # unless all it lacked was weights, the first error stands
+                return rebuild({"model": model}, preprocessing, pretrained=False)
+        raise
+    if adapter.source.get("pretrained"):
+        return rebuild(adapter.source, adapter.preprocessing, pretrained=False)
+    return adapter
 
 
 def inspect(adapter: Adapter, data: Any = None) -> Inspection:

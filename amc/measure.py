@@ -41,10 +41,7 @@ def measure(
     example = samples[:2].batch(device)
     figures = {}
     for name, model in {baseline: original, **models}.items():
-        if name == baseline:
-            model = reference.model
-        else:
-            model = fast(copy.deepcopy(model).eval(), device)
+        model = reference.model if name == baseline else fast(copy.deepcopy(model).eval(), device)
         batches = progress.track(
             samples.batches(size, device), f"measure {name}", math.ceil(len(samples) / size)
         )

@@ -134,6 +134,13 @@ def test_inspect_gives_a_floor_that_train_reaches(cli):
     assert Path(f"checkpoints/build-flops{100 * floor:g}/manifest.json").exists()
 
 
+@pytest.mark.parametrize("model", ["lenet5", "timm:test_resnet --input-size 32"])
+def test_inspect_needs_no_weights(cli, model, monkeypatch):
+    monkeypatch.delattr("amc.envs.adapters.named.NamedAdapter._download")
+    status, output, _ = cli(f"inspect --model {model}")
+    assert status == 0 and "Lowest reachable budget" in output
+
+
 @pytest.mark.parametrize(
     ("line", "status", "cause"),
     [
@@ -150,6 +157,7 @@ def test_inspect_gives_a_floor_that_train_reaches(cli):
         ("train --model unknown --out net.py/run", 1, "cannot save"),
         (f"train --model net.py:build {IMAGES} --data nowhere", 1, "nowhere"),
         (f"train --model net.py:build {IMAGES} --data empty", 1, "empty"),
+        ("inspect --model lenet", 1, "did you mean lenet5"),
         ("inspect --model net.py:build", 1, "--input-size"),
         ("eval nowhere --data data.npz", 1, "no run folder"),
         ("eval 'my [bold] run' --data data.npz", 1, "--model"),
@@ -168,7 +176,7 @@ def test_ctrl_c_leaves_nothing(cli, monkeypatch):
         for _ in progress.track(range(3), "search"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("amc.cli.commands.run", interrupted)
+    monkeypatch.setattr("amc.pipeline.run", interrupted)
     status, _, error = cli("train --model net.py:build --out new/run")
     assert (status, error) == (130, "amc: interrupted\n")
     assert not Path("new").exists()

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 from rich.console import Console
@@ -11,9 +12,8 @@ from amc.artifacts.folder import DEFAULT_PARENT, check_writable, free_path
 from amc.cli.arguments import Command, Eval, Inspect, Train
 from amc.cli.bars import Bars
 from amc.cli.tables import print_figures, print_inspection, print_summary
-from amc.envs.adapters import Adapter, resolve
-from amc.inspection import inspect
-from amc.pipeline import run
+from amc.envs.adapters import resolve
+from amc.inspection import architecture, inspect
 from amc.runs import evaluate
 
 
@@ -24,7 +24,8 @@ def execute(command: Command) -> None:
         case Train():
             _train(command, console)
         case Inspect():
-            print_inspection(console, inspect(_adapter(command), command.data))
+            adapter = architecture(command.model, command.weights, asdict(command.images))
+            print_inspection(console, inspect(adapter, command.data))
         case Eval():
             _eval(command, console)
 
@@ -32,7 +33,9 @@ def execute(command: Command) -> None:
 def _train(args: Train, console: Console) -> None:
     out = args.out and args.out.expanduser()
     check_writable(out or free_path(DEFAULT_PARENT / "run"))
-    adapter = _adapter(args)
+    adapter = resolve(args.model, args.weights, **asdict(args.images))
+    from amc.pipeline import run  # the other commands need not wait for stable-baselines3
+
     with Bars(console) as progress:
         result = run(adapter, args.data, args.test_data, args.settings, progress)
     # Should `out` have been taken in the meantime, a numbered name saves the work.
@@ -60,11 +63,6 @@ def _eval(args: Eval, console: Console) -> None:
     unscored = found.models["pruned"].score is None
     lack = f" They have no labels that give {found.metric}." if unscored else ""
     console.print(f"Measured on {found.samples:,} samples.{lack}")
-
-
-def _adapter(args: Train | Inspect) -> Adapter:
-    images = args.images
-    return resolve(args.model, args.weights, images.input_size, images.mean, images.std)
 
 
 def _program() -> list[str]:
