@@ -33,18 +33,21 @@ def measure(
     samples: Samples,
     device: torch.device,
     progress: Progress = SILENT,
-    baseline: str = "original",
 ) -> dict[str, Figures]:
-    """The figures of `original`, named `baseline`, then of each of `models`. None is changed."""
-    size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
-    reference = _Reference(adapter, fast(copy.deepcopy(original).eval(), device))
+    """The figures of "original" and then of each of `models`, in float32. None is changed."""
     example = samples[:2].batch(device)
+
+    def working_copy(model: nn.Module) -> nn.Module:
+        model = copy.deepcopy(model).float().eval()
+        return fast(model, device, lambda model: adapter.forward(model, example))
+
+    size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
+    steps = progress.track(range((1 + len(models)) * math.ceil(len(samples) / size)), "measure")
+    reference = _Reference(adapter, working_copy(original))
     figures = {}
-    for name, model in {baseline: original, **models}.items():
-        model = reference.model if name == baseline else fast(copy.deepcopy(model).eval(), device)
-        batches = progress.track(
-            samples.batches(size, device), f"measure {name}", math.ceil(len(samples) / size)
-        )
+    for name, given in {"original": original, **models}.items():
+        model = reference.model if name == "original" else working_copy(given)
+        batches = (batch for batch, _ in zip(samples.batches(size, device), steps, strict=False))
         score, agreement, divergence = _compare(adapter, model, reference, batches)
         figures[name] = Figures(
             flops=count_flops(model, adapter.forward, example),
@@ -54,6 +57,7 @@ def measure(
             agreement=agreement,
             divergence=divergence,
         )
+    next(steps, None)  # the last step is over
     return figures
 
 

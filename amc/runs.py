@@ -54,7 +54,7 @@ def evaluate(
         saved = checkpoint.preprocessing or {}
         adapter = resolve(model, weights, *map(saved.get, ("input_size", "mean", "std")))
     built = adapter.build()
-    pruned = checkpoint.restore(built)
+    pruned = checkpoint.restore(built).float()
     is_original = weights_hash(built) == checkpoint.original_sha256
     if weights is not None and not is_original:
         raise AmcError(f"{weights} does not hold the weights that {path} was pruned from")
@@ -72,8 +72,8 @@ def evaluate(
         original = built if is_original else _published_original(checkpoint, model)
     except AmcError as reason:
         progress.note(f"The original is left out: {reason}")
-        alone = measure(adapter, pruned, {}, samples, target, progress, baseline="pruned")
-        figures = {"pruned": replace(alone["pruned"], agreement=None)}
+        alone = measure(adapter, pruned, {}, samples, target, progress)
+        figures = {"pruned": replace(alone["original"], agreement=None)}
     else:
         figures = measure(adapter, original, {"pruned": pruned}, samples, target, progress)
     return Evaluation(figures, adapter.metric, len(samples))

@@ -197,13 +197,18 @@ def test_every_setting_is_in_the_manual():
 
 @pytest.mark.parametrize(
     ("measured_on", "score", "says"),
-    [("synthetic", None, "no accuracy is claimed"), ("held-out", 1.0, "1,000 samples held out")],
+    [
+        ("synthetic", None, "no accuracy is claimed. Pruned with synthetic images: a few hundred"),
+        ("held-out", 1.0, "1,000 samples held out"),
+    ],
 )
 def test_the_summary_fits_80_columns_and_says_what_it_measured(measured_on, score, says):
     widest = Figures(999_990_000, 999_990_000, 999_990_000, score, 1.0, divergence=1.23e-05)
     models = {"original": widest, "sensitivity": replace(widest, thop_flops=None)}
     console = Console(width=80, file=io.StringIO(), markup=False)
-    print_summary(console, Summary(models, "top-1", measured_on, 1000, {}, {}, {}, {}))
+    print_summary(
+        console, Summary(models, "top-1", measured_on, 1000, {}, {}, {measured_on: 1}, {})
+    )
     output = console.file.getvalue()
     assert " ".join(row(output, "original")) == (
         "original 100.0% 1.23e-05 999.99 M 100.0% 999.99 M 999.99 M"

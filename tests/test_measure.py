@@ -93,4 +93,13 @@ def test_each_model_runs_once_over_the_samples():
 
     models = {name: Plain().build() for name in "ab"}
     measure(Counting(), Plain().build(), models, Samples.of(torch.ones(64, 6)), CPU)
-    assert sum(seen) == 3 * (64 + 2 * 2)  # the two counters take two samples each
+    assert sum(seen) == 3 * (64 + 3 * 2)  # the layout's trial and the counters take two each
+
+
+def test_a_model_that_views_a_feature_map_is_measured():
+    class Viewing(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).view(len(x), -1)
+
+    figures = measure(Plain(), Viewing(3, 4, 3), {}, Samples.of(torch.ones(4, 3, 5, 5)), CPU)
+    assert figures["original"].flops == 3 * 4 * 9 * 9

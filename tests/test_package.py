@@ -23,6 +23,7 @@ LEVELS = [
     {"cli"},
     {"__init__"},
     {"pipeline", "runs", "inspection"},
+    {"pacing", "recovery", "selection"},
     {"agents"},
     {"envs"},
 ]

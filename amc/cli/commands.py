@@ -42,14 +42,12 @@ def _train(args: Train, console: Console) -> None:
     saved = result.save(out and free_path(out))
 
     print_summary(console, result.summary)
-    if "synthetic" in result.summary.counts or result.summary.measured_on == "synthetic":
-        console.print("A few hundred real images, as --data, give a better model than these.")
     own_class = ".py:" in args.model
     model = ", model=<your unpruned model>" if own_class else ""
     console.print(f"\nSaved. In Python: amc.load({str(saved)!r}{model})", soft_wrap=True)
 
     words = [*_program(), "eval", str(saved)]
-    if args.test_data or args.data or result.summary.measured_on == "synthetic":
+    if args.test_data or args.data or "synthetic" in result.summary.counts:
         words += ["--data", str(args.test_data or "path/to/test-images")]
     words += ["--model", args.model] if own_class else []
     words += ["--weights", str(args.weights)] if args.weights else []

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Column, Table
 
 from amc.inspection import Inspection
@@ -52,7 +51,9 @@ def print_summary(console: Console, summary: Summary) -> None:
             f"Measured on {count} samples held out of the run's data. A model scores higher on "
             "images that it was trained on: --test-data takes unseen ones."
         )
-    if summary.frozen:
+    if "synthetic" in summary.counts:
+        console.print("Pruned with synthetic images: a few hundred real ones (--data) do better.")
+    if len(summary.frozen) > 1:  # the layer that gives the output always is
         console.print(
             f"Layers whose outputs could not be pruned: {len(summary.frozen)} (see amc inspect)."
         )
@@ -73,7 +74,7 @@ def print_inspection(console: Console, inspection: Inspection) -> None:
         layers[reason].append(layer)
     for reason, names in layers.items():
         console.print(f"Frozen: {reason}")
-        console.print(Padding(", ".join(names), (0, 0, 1, 2), expand=False), style="dim")
+        console.print(", ".join(names), style="dim", end="\n\n")
 
     console.print(
         f"{_count(inspection.flops)} FLOPs (multiply-accumulates), "
