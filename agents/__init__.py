@@ -1,0 +1,1 @@
+"""Agents. They know only the Gymnasium interface."""

@@ -1,0 +1,1 @@
+"""The pruning environment, and the adapters through which models reach it."""

@@ -1,0 +1,1 @@
+"""Statistics, channel ranking, refit and the fast evaluator."""

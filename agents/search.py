@@ -1,0 +1,101 @@
+"""Let any of the learning agents play, and note what it tried."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from stable_baselines3 import PPO, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import NormalActionNoise
+
+from amc.agents.ddpg import SIGMA_START, WARM_UP, AmcDDPG
+
+Env = gymnasium.Env[Any, Any]
+PPO_EPISODES = 4
+"""Episodes between PPO's updates."""
+GREEDY_AT = (0.6, 0.7, 0.8, 0.9, 1.0)
+"""How far into the search the agent is asked for its best guess."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reward: float
+    info: dict[str, Any]
+    """The env's last."""
+    greedy: bool
+    """Whether the episode was played without exploration."""
+
+
+def search(
+    name: str, env: Env, steps: int, episodes: int, seed: int, cold_start: bool
+) -> Iterator[Outcome]:
+    """Play `episodes` episodes of `steps` steps, and a few greedy ones late in the search."""
+    recorder = _Recorder(env)
+    agent = _make(name, recorder, steps, episodes, seed, cold_start)
+    agent.set_logger(Logger(None, []))  # or each `learn` would leave a temporary folder
+    greedy_after = {max(round(share * episodes), 1) for share in GREEDY_AT}
+    for played in range(1, episodes + 1):
+        if not recorder.outcomes:
+            with torch.enable_grad():
+                agent.learn(steps, reset_num_timesteps=False)
+        yield recorder.outcomes.pop(0)
+        if played in greedy_after:
+            yield play_greedily(agent, env)
+
+
+def play_greedily(agent: BaseAlgorithm, env: Env) -> Outcome:
+    """One episode. It leaves `env` reset, as the agent's next `learn` expects."""
+    observation, _ = env.reset()
+    done = False
+    while not done:
+        action, _ = agent.predict(observation, deterministic=True)
+        observation, reward, done, _, info = env.step(action)
+    env.reset()
+    return Outcome(float(reward), info, greedy=True)
+
+
+def _make(
+    name: str, env: Env, steps: int, episodes: int, seed: int, cold_start: bool
+) -> BaseAlgorithm:
+    if name in ("ddpg", "random"):
+        return AmcDDPG(env, steps, episodes, seed, cold_start, learns=name == "ddpg")
+    common: dict[str, Any] = {"gamma": 1.0, "seed": seed, "device": "cpu"}
+    if name == "ppo":
+        size = PPO_EPISODES * steps
+        policy = {"log_std_init": np.log(SIGMA_START)}
+        return PPO(
+            "MlpPolicy",
+            env,
+            n_steps=size,
+            batch_size=size,
+            gae_lambda=1.0,
+            policy_kwargs=policy,
+            **common,
+        )
+    return TD3(
+        "MlpPolicy",
+        env,
+        buffer_size=steps * episodes,
+        learning_starts=steps * round(WARM_UP * episodes),
+        train_freq=(1, "episode"),
+        gradient_steps=steps,
+        action_noise=NormalActionNoise(np.zeros(1), np.full(1, SIGMA_START)),
+        policy_kwargs={"net_arch": [64, 64]},
+        **common,
+    )
+
+
+class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.outcomes: list[Outcome] = []
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, done, truncated, info = self.env.step(action)
+        if done:
+            self.outcomes.append(Outcome(float(reward), dict(info), greedy=False))
+        return observation, reward, done, truncated, info

@@ -1,0 +1,76 @@
+"""How much effort each phase gets.
+
+The counts follow from the model's cost and the data's size, never from the clock, so that a seed
+repeats. Only a time limit brings the clock in.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+from amc.graph import ChannelGraph
+
+CHUNK = 8
+"""Samples in a batch, everywhere. On a CPU, larger ones fall out of the cache."""
+
+REFERENCE_WORK = 8e8
+"""The `work` of a model, such as MobileNetV2 at 224 pixels, that gets an effort of 1."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Counts of samples, except where the name says otherwise."""
+
+    synthetic: int
+    calibration: int
+    gradient: int
+    """Calibration samples that also run backward."""
+    renorm: int
+    """Calibration samples that a finished model's batch norms are matched on."""
+    reward: int
+    probe: int
+    """Reward samples for each sensitivity probe."""
+    episode: int
+    """Reward samples for each episode."""
+    selection: int
+    check: int
+    episodes: int
+    recovery_steps: int
+
+
+def work(graph: ChannelGraph) -> float:
+    """Roughly how long a sample takes, in multiply-accumulates: moving activations costs too."""
+    activations = sum(len(x.outputs) * math.prod(x.size) / x.stride**2 for x in graph.layers)
+    return sum(term.flops for term in graph.terms) + 75 * activations
+
+
+def default_effort(graph: ChannelGraph) -> float:
+    """A model that is 16 times as slow gets an eighth of the samples, and so twice the time."""
+    return min((REFERENCE_WORK / work(graph)) ** 0.75, 4)
+
+
+def make_plan(effort: float, groups: int, samples: int | None, episodes: int | None) -> Plan:
+    """The plan for so many `samples`; None means that they will be synthesised."""
+
+    def count(usual: float, least: int, most: float) -> int:
+        return max(least, int(min(usual * effort, most)) // CHUNK * CHUNK)
+
+    synthetic = count(256, 64, 1024) if samples is None else 0
+    samples = samples or synthetic
+    reward = count(128, CHUNK, min(samples / 8, 512))
+    selection = count(96, CHUNK, min(samples / 12, 384))
+    check = count(128, CHUNK, min(samples / (16 if synthetic else 10), 512))
+    calibration = count(512, 32, samples - reward - selection - check)
+    return Plan(
+        synthetic=synthetic,
+        calibration=calibration,
+        gradient=count(96, 2 * CHUNK, min(calibration, 256)),
+        renorm=count(128, 2 * CHUNK, min(calibration, 256)),
+        reward=reward,
+        probe=count(400 / groups, CHUNK, min(reward, 64)),
+        episode=count(8, CHUNK, min(reward, 32)),
+        selection=selection,
+        check=check,
+        episodes=episodes or int(min(max(200 * effort**0.5, 100), 8 * groups + 100)),
+        recovery_steps=int(min(600 * effort, 4 * (samples - selection - check))),
+    )

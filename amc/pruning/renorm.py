@@ -1,0 +1,77 @@
+"""Batch-norm recalibration against the original.
+
+Pruning and refitting shift and shrink what each batch norm receives. Resetting its statistics to
+the data's would be right only for many samples, distributed as in training. Instead, each is set
+so that its output has the mean and variance that the original's has *on the same samples*. That
+leaves an unpruned model exactly as it was, and works on a chunk of eight, or on synthetic images.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+Moments = Tensor
+"""The mean and the variance of each channel: (2, channels)."""
+
+MIN_VALUES = 64
+"""With fewer values a channel, as after global pooling, a chunk's moments are mostly noise."""
+MAX_GAIN = 4.0
+LINES = 14
+
+
+def lines(x: Tensor) -> Tensor:
+    """A few evenly spaced lines of a large feature map, which are enough for its moments."""
+    step = x.shape[2] // LINES if x.dim() > 3 else 1
+    return x[:, :, step // 2 :: step].clone() if step > 1 else x
+
+
+@contextmanager
+def watch(model: nn.Module, norms: Iterable[str], see: Callable[[str, Moments], None]) -> Iterator:
+    """Call `see` with the moments of each named batch norm's input, before it runs."""
+
+    def hook(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0]
+        if x.numel() >= MIN_VALUES * x.shape[1]:
+            see(name, torch.stack(torch.batch_norm_update_stats(lines(x), None, None, 0.0)))
+
+    hooks = [model.get_submodule(n).register_forward_pre_hook(partial(hook, n)) for n in norms]
+    try:
+        yield
+    finally:
+        for handle in hooks:
+            handle.remove()
+
+
+class Renorm:
+    """Keeps a pruned batch norm's output like that of the `kept` channels of the original's."""
+
+    def __init__(self, norm: Any, original: Any, kept: NDArray[np.bool_]) -> None:
+        self.norm = norm
+        self.kept = torch.as_tensor(np.flatnonzero(kept), device=norm.running_mean.device)
+        self.trained = torch.stack([original.running_mean, original.running_var])[:, self.kept]
+        self.total = torch.zeros(2, *self.trained.shape, device=self.kept.device)
+        self.chunks = 0
+
+    def match(self, found: Moments, wanted: Moments) -> None:
+        """For one chunk, on which this norm receives `found` and the original's `wanted`."""
+        both = torch.stack([found, wanted.index_select(1, self.kept)])
+        self.total += both
+        self.chunks += 1
+        self._set(*both)
+
+    def settle(self) -> None:
+        """For all the chunks so far."""
+        if self.chunks:
+            self._set(*self.total / self.chunks)
+
+    def _set(self, found: Moments, wanted: Moments) -> None:
+        eps, (mean, variance) = self.norm.eps, self.trained
+        ratio = ((found[1] + eps) / (wanted[1] + eps)).clamp(MAX_GAIN**-2, MAX_GAIN**2)
+        self.norm.running_mean.copy_(found[0] - (wanted[0] - mean) * ratio.sqrt())
+        self.norm.running_var.copy_(((variance + eps) * ratio - eps).clamp(min=0))

@@ -1,0 +1,43 @@
+"""The short distillation that ends a run, kept only if it helps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from amc.data import Samples
+from amc.envs.preparation import ModelProblem
+from amc.envs.scoring import output_distance, score
+from amc.pacing import Pace
+from amc.pruning.evaluator import Chunk
+from amc.pruning.refit import Mask
+from amc.training.distil import distil
+
+DIVERGENCE_WEIGHT = 0.3
+
+
+def recover(
+    problem: ModelProblem,
+    pruned: nn.Module,
+    keep: Mask,
+    training: Samples,
+    selection: Sequence[Chunk],
+    pace: Pace,
+    seed: int,
+) -> nn.Module:
+    adapter = problem.subject.adapter
+
+    def loss(outputs: Any, reference: Any) -> Tensor:
+        divergence = adapter.divergence(outputs, reference).mean()
+        return output_distance(adapter, outputs, reference) + DIVERGENCE_WEIGHT * divergence.log1p()
+
+    def error(model: nn.Module) -> float:
+        outputs = [adapter.forward(model, chunk.batch) for chunk in selection]
+        return score(adapter, problem.error, outputs, selection).error
+
+    pruner, schedule = problem.evaluator.pruner, pace.recovery_schedule()
+    trained = distil(pruned, pruner, keep, adapter.forward, loss, training, schedule, seed)
+    if error(trained) <= error(pruned):
+        return trained
+    pace.note("Recovery did not help on samples that it had not seen, so it was undone.")
+    return pruned

@@ -1,0 +1,69 @@
+"""Where and how models run: the device and the memory layout."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from amc.errors import AmcError
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The named device, or by default a CUDA GPU when there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise AmcError(f"unknown device {name!r}: use cpu, cuda, cuda:N or mps") from None
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if device.type != "cpu" and (
+        found is None
+        or found.type != device.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise AmcError(f"this machine has no device {name!r}")
+    return device
+
+
+def fast(
+    model: nn.Module, device: torch.device | str, run: Callable[[nn.Module], object] | None = None
+) -> nn.Module:
+    """Move `model` to `device`, with 2-D convolutions in channels-last format if `run` allows it.
+
+    That format is several times as fast on a CPU, but a model that calls `view` on a feature map
+    cannot use it.
+    """
+    set_format(model.to(device), torch.channels_last)
+    if run is not None:
+        try:
+            with torch.no_grad():
+                run(model)
+        except RuntimeError:
+            set_format(model, torch.contiguous_format)
+    return model
+
+
+def set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
+    """Unlike `Module.to`, leave all but 4-D parameters alone: it refuses 5-D ones."""
+    for parameter in model.parameters():
+        if parameter.dim() == 4:
+            parameter.data = parameter.data.clone(memory_format=memory_format)
+
+
+def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
+    """Give `model` back the original's devices, types, frozen parameters and plain layout."""
+    theirs = dict(original.named_parameters()) | dict(original.named_buffers())
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        like = theirs.get(name, tensor)
+        tensor.data = tensor.data.to(like).clone(memory_format=torch.contiguous_format)
+        tensor.requires_grad_(like.requires_grad).grad = None
+    return model.eval()
+
+
+def keep_memory_warm() -> None:
+    """Stop glibc from returning each activation to the system, to fault it in again next batch.
+
+    It keeps blocks up to the size of the largest that was ever freed, to at most 32 MB.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)

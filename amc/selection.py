@@ -1,0 +1,66 @@
+"""Choose the widths: let the agent search, then race its finalists on samples it never saw."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from amc.agents.search import GREEDY_AT, Outcome, search
+from amc.envs.allocation import sensitivity
+from amc.envs.preparation import ModelProblem
+from amc.envs.problem import Policy
+from amc.envs.pruning import ChannelPruningEnv
+from amc.envs.scoring import score
+from amc.envs.warm_start import AroundSensitivity
+from amc.progress import Progress
+from amc.pruning.evaluator import Chunk
+from amc.settings import Settings
+
+BEST_EPISODES = 6
+
+
+def explore(
+    problem: ModelProblem, episodes: int, deadline: float, settings: Settings, progress: Progress
+) -> list[Outcome]:
+    """The agent's episodes, cut short if `time.monotonic` passes `deadline`."""
+    env = ChannelPruningEnv(problem)
+    played = search(
+        settings.agent,
+        env if settings.cold_start else AroundSensitivity(env),
+        len(problem.decisions),
+        episodes,
+        settings.seed,
+        settings.cold_start,
+    )
+    outcomes: list[Outcome] = []
+    for outcome in progress.track(played, "search", episodes + len(GREEDY_AT)):
+        outcomes.append(outcome)
+        progress.status(f"best error {min(o.info['error'] for o in outcomes):.4f}")
+        if time.monotonic() > deadline:
+            break
+    return outcomes
+
+
+def finalists(problem: ModelProblem, outcomes: Sequence[Outcome], cold_start: bool) -> list[Policy]:
+    """The agent's greedy policies and best episodes, and the rule that it started from."""
+    best = sorted(outcomes, key=lambda outcome: -outcome.reward)[:BEST_EPISODES]
+    chosen = [o.info["widths"] for o in [*(o for o in outcomes if o.greedy), *best]]
+    chosen += [] if cold_start else [sensitivity(problem).tolist()]
+    return [np.array(widths) for widths in dict.fromkeys(map(tuple, chosen))]
+
+
+def race(
+    problem: ModelProblem, policies: Sequence[Policy], chunks: Sequence[Chunk], progress: Progress
+) -> Policy:
+    """Successive halving: each round drops the worse half and doubles the samples."""
+    adapter, rounds = problem.subject.adapter, math.ceil(math.log2(len(policies)))
+    outputs: dict[int, list[object]] = {i: [] for i in range(len(policies))}
+    for left in progress.track(range(rounds - 1, -1, -1), "select"):
+        seen = chunks[: math.ceil(len(chunks) / 2**left)]
+        for i, known in outputs.items():
+            if fresh := seen[len(known) :]:
+                known += problem.evaluator.outputs(policies[i], fresh)
+        errors = {i: score(adapter, problem.error, y, seen).error for i, y in outputs.items()}
+        outputs = {i: outputs[i] for i in sorted(errors, key=errors.__getitem__)[: 2**left]}
+    return policies[next(iter(outputs))]

@@ -1,0 +1,97 @@
+"""Recovery: train the pruned model to follow the original, inside as well as at its outputs."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from amc.data import Samples
+from amc.plan import CHUNK
+from amc.pruning.distance import distance
+from amc.pruning.pruner import Pruner
+from amc.pruning.refit import Mask
+from amc.pruning.renorm import lines
+from amc.pruning.statistics import Forward
+from amc.pruning.tap import Call, Tap
+from amc.training.augment import augment
+from amc.training.optimizer import WhitenedAdam
+
+RATE = 5e-3
+WARM_UP_STEPS = 10
+FEATURE_WEIGHT = 20.0
+SMALL_UNTIL = 0.9
+"""The last part of the schedule runs at full size, so that the model settles on that."""
+
+
+@torch.enable_grad()
+def distil(
+    pruned: nn.Module,
+    pruner: Pruner,
+    keep: Mask,
+    forward: Forward,
+    output_loss: Callable[[Any, Any], Tensor],
+    samples: Samples,
+    schedule: Iterable[float],
+    seed: int,
+) -> nn.Module:
+    """A trained copy of `pruned`. `schedule` gives, for each step, the share that is done.
+
+    Both models stay in eval mode: batches are too small for batch norm's own statistics.
+    """
+    student, teacher = copy.deepcopy(pruned).requires_grad_(), pruner.model
+    device = next(student.parameters()).device
+    optimizer = WhitenedAdam(student, pruner.statistics.values(), keep)
+    # What a widening layer reads is a narrow summary, such as a residual stream: cheap to compare.
+    layers = [x for x in pruner.statistics if len(x.inputs) <= len(x.outputs)]
+    layers += list(pruner.statistics)[-1:]
+    kept = {x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=device) for x in layers}
+
+    def run(model: nn.Module, batch: Any) -> tuple[Any, list[Tensor]]:
+        features = []
+
+        def visit(call: Call) -> Tensor:
+            if call.unpooled is not None:
+                x = call.unpooled.movedim(1, -1)
+            elif call.layer.kind == "linear":
+                x = call.arguments["input"]
+            else:
+                x = lines(call.arguments["input"]).movedim(1, -1)
+            features.append(x.index_select(-1, kept[call.layer]) if model is teacher else x)
+            return call.run()
+
+        with Tap(model, layers, visit):
+            return forward(model, batch), features
+
+    generator = torch.Generator().manual_seed(seed)
+    small = _takes_small_images(teacher, forward, samples[:2].batch(device), generator)
+    batches = _shuffled(samples, device, generator)
+    for step, done in enumerate(schedule, 1):
+        batch = augment(next(batches), small and done < SMALL_UNTIL, generator)
+        with torch.no_grad():
+            reference, wanted = run(teacher, batch)
+        outputs, found = run(student, batch)
+        loss = output_loss(outputs, reference) + FEATURE_WEIGHT * distance(found, wanted)
+        loss.backward()
+        optimizer.step(RATE * min(step / WARM_UP_STEPS, 1) * (1 - done))
+    return student.requires_grad_(False)
+
+
+def _shuffled(samples: Samples, device: torch.device, generator: torch.Generator) -> Iterator[Any]:
+    for _ in itertools.count():
+        order = torch.randperm(len(samples), generator=generator)
+        yield from samples[order[: len(order) // CHUNK * CHUNK]].batches(CHUNK, device)
+
+
+def _takes_small_images(
+    model: nn.Module, forward: Forward, batch: Any, generator: torch.Generator
+) -> bool:
+    try:
+        with torch.no_grad():
+            forward(model, augment(batch, True, generator))
+    except (RuntimeError, AssertionError, ValueError):  # how models refuse another input size
+        return False
+    return True

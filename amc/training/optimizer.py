@@ -1,0 +1,100 @@
+"""Adam, with steps that are measured by their effect on each layer's output."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from amc.pruning.refit import Mask
+from amc.pruning.statistics import Consumer, Statistics
+
+DAMPING = 0.1
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """A parameter moves by `scale * step @ basis.T`, where `step` is Adam's."""
+
+    parameter: nn.Parameter
+    scale: Tensor
+    basis: Tensor | None = None
+    consumer: Consumer | None = None
+
+    def gradient(self) -> Tensor:
+        gradient = self.parameter.grad
+        assert gradient is not None
+        if self.consumer is None:
+            return gradient
+        return self.consumer.matrix(gradient) @ self.basis
+
+    def move(self, step: Tensor) -> None:
+        step = step * self.scale
+        if self.consumer is not None and self.basis is not None:
+            step = self.consumer.weight(step @ self.basis.mT, self.parameter.shape)
+        self.parameter += step
+
+
+class WhitenedAdam:
+    """A rate of 0.01 changes each layer's output by about 1% of its spread a step.
+
+    A trained network's inputs are strongly correlated and its rows differ widely in scale, so plain
+    Adam crawls along most directions. Calibration has already measured both: this runs Adam in
+    coordinates where each layer's inputs are white, and needs about half the steps.
+    """
+
+    def __init__(self, model: nn.Module, statistics: Iterable[Statistics], keep: Mask) -> None:
+        frames = {p: _Frame(p, _scale(model, name)) for name, p in model.named_parameters()}
+        for s in statistics:
+            if s.consumer.layer.groups == 1 and s.H.dim() == 3:
+                weight = model.get_parameter(s.consumer.layer.weight)
+                frames[weight] = _whitened(weight, s, keep)
+        self.frames = [frame for frame in frames.values() if frame.parameter.requires_grad]
+        self.steps = [
+            torch.zeros_like(f.parameter if f.consumer is None else f.consumer.matrix(f.parameter))
+            for f in self.frames
+        ]
+        self.adam = torch.optim.Adam(self.steps, betas=(0.9, 0.98), eps=1e-12, foreach=True)
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        """Apply the gradients and clear them."""
+        for frame, step in zip(self.frames, self.steps, strict=True):
+            step.grad = None if frame.parameter.grad is None else frame.gradient()
+        self.adam.param_groups[0]["lr"] = rate
+        self.adam.step()
+        for frame, step in zip(self.frames, self.steps, strict=True):
+            frame.move(step)
+            step.zero_()
+            frame.parameter.grad = None
+
+
+@torch.no_grad()
+def _whitened(weight: nn.Parameter, statistics: Statistics, keep: Mask) -> _Frame:
+    consumer = statistics.consumer
+    S = np.flatnonzero(keep[consumer.columns[0]])
+    H, mean = statistics.H[0][S][:, S], statistics.mean[0, S]
+    W = consumer.matrix(weight)
+    spread = ((W @ H) * W).sum(-1, keepdim=True).mean(2, keepdim=True).clamp(min=0).sqrt()
+    H = H + mean.outer(mean)
+    d = (H.diagonal() + 1e-3 * H.diagonal().mean()).rsqrt()
+    values, vectors = torch.linalg.eigh((H * d * d[:, None]).cpu())
+    basis = d[:, None] * (vectors * (values.clamp(min=0) + DAMPING).rsqrt()).to(d)
+    return _Frame(weight, spread / W.shape[2:].numel() ** 0.5, basis, consumer)
+
+
+@torch.no_grad()
+def _scale(model: nn.Module, name: str) -> Tensor:
+    """A filter's or a gain's own size; for a bias, that of the weight beside it."""
+    owner, _, leaf = name.rpartition(".")
+    parameter = model.get_parameter(name)
+    gain = getattr(model.get_submodule(owner), "weight", None)
+    if leaf == "bias" and isinstance(gain, Tensor) and gain.shape == parameter.shape:
+        return gain.abs()
+    if parameter.dim() > 1:
+        axes = tuple(range(1, parameter.dim()))
+        return (
+            parameter.square().mean(axes, keepdim=True).sqrt() / (parameter[0].numel() / 9) ** 0.5
+        )
+    return parameter.square().mean().sqrt() if leaf == "bias" else parameter.abs()

@@ -1,0 +1,73 @@
+"""Rules that share a budget out among the decisions without scoring anything."""
+
+from bisect import bisect_left
+
+import numpy as np
+from numpy.typing import NDArray
+
+from amc.envs.problem import Policy, Problem
+
+
+def cuts(problem: Problem) -> tuple[Policy, NDArray[np.float64]]:
+    """Cut greedily by estimated error per unit of cost, from the whole model down to the floor.
+
+    Returns the policy after each cut, and the *price* of reaching it: the highest such rate so far.
+    """
+    policies, prices = [problem.full], [0.0]
+    while True:
+        candidates, rates, _ = _moves(problem, policies[-1], -1)
+        if np.isnan(rates).all():
+            return np.array(policies), np.maximum.accumulate(prices)
+        best = np.nanargmin(rates)
+        policies.append(candidates[best])
+        prices.append(rates[best])
+
+
+def spend(problem: Problem, policy: Policy) -> Policy:
+    """Give unspent budget back, step by step, to the decision that gains most for its cost."""
+    while True:
+        candidates, rates, costs = _moves(problem, policy, +1)
+        rates[costs > problem.budget] = np.nan
+        if np.isnan(rates).all():
+            return policy
+        policy = candidates[np.nanargmax(rates)]
+
+
+def first_within(problem: Problem, policies: Policy) -> int:
+    """The first of ever cheaper `policies` that meets the budget, or else the last."""
+    found = bisect_left(policies, True, key=lambda policy: problem.cost(policy) <= problem.budget)
+    return min(found, len(policies) - 1)
+
+
+def sensitivity(problem: Problem) -> Policy:
+    """Cut wherever it is estimated to hurt least, until the budget is met."""
+    policies, _ = cuts(problem)
+    return spend(problem, policies[first_within(problem, policies)])
+
+
+def uniform(problem: Problem) -> Policy:
+    """Keep the same fraction everywhere, as nearly as the legal widths allow."""
+    fractions = np.linspace(1, 0, 1001)
+    policies = np.stack([nearest(d.widths, fractions) for d in problem.decisions], 1)
+    return spend(problem, policies[first_within(problem, policies)])
+
+
+def nearest(widths: NDArray[np.int64], kept: NDArray[np.float64] | float) -> NDArray[np.int64]:
+    """The legal width nearest to each fraction kept."""
+    return widths[np.abs(np.subtract.outer(kept * widths[-1], widths)).argmin(-1)]
+
+
+def _moves(
+    problem: Problem, policy: Policy, step: int
+) -> tuple[Policy, NDArray[np.float64], NDArray[np.int64]]:
+    """Each decision moved by one legal width: the policies, their change of error per unit of
+    cost (NaN where there is no such width), and their costs."""
+    candidates = np.tile(policy, (len(policy), 1))
+    changes = np.full(len(policy), np.nan)
+    for i, decision in enumerate(problem.decisions):
+        at = decision.widths.searchsorted(policy[i])
+        if 0 <= at + step < len(decision.widths):
+            candidates[i, i] = decision.widths[at + step]
+            changes[i] = abs(decision.losses[at + step] - decision.losses[at])
+    costs = problem.cost(candidates)
+    return candidates, changes / np.maximum(abs(costs - problem.cost(policy)), 1e-9), costs

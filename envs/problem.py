@@ -1,0 +1,53 @@
+"""All that the env knows: a list of decisions, what a policy costs and how it scores.
+
+A *policy* is one width for each decision.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Policy = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """One choice of width."""
+
+    name: str
+    widths: NDArray[np.int64]
+    """The legal widths, ascending. The last leaves the model as it is."""
+    losses: NDArray[np.float64]
+    """The estimated error at each width, with everything else left whole."""
+    shape: tuple[int, int, int, int, int, int]
+    """n, c, h, w, stride and k of the first layer that produces these channels."""
+    touched: int
+    """The unpruned cost of the layers that the choice affects."""
+
+
+@dataclass(frozen=True)
+class Score:
+    error: float
+    """In [0, 1]."""
+    accuracy: float
+    """The adapter's metric; without labels, agreement with the original."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    decisions: Sequence[Decision]
+    cost: Callable[[Policy], NDArray[np.int64]]
+    """From policies (..., decisions) to costs (...). It never falls as a width grows."""
+    budget: int
+    score: Callable[[Policy, np.random.Generator], Score]
+    """The generator draws the samples to score on."""
+
+    @property
+    def full(self) -> Policy:
+        return np.array([decision.widths[-1] for decision in self.decisions])
+
+    @property
+    def floor(self) -> Policy:
+        return np.array([decision.widths[0] for decision in self.decisions])

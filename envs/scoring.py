@@ -1,0 +1,116 @@
+"""From a candidate's outputs to the error in the reward."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from amc.envs.adapters import Adapter
+from amc.envs.problem import Policy, Score
+from amc.errors import AmcError
+from amc.pruning.distance import distance
+from amc.pruning.evaluator import Chunk, Evaluator
+from amc.settings import Error
+
+ErrorFunction = Callable[[Adapter, Sequence[Any], Sequence[Chunk]], float]
+
+
+def output_distance(adapter: Adapter, outputs: Any, reference: Any) -> torch.Tensor:
+    if adapter.is_logits(reference):  # Softmax ignores a sample's mean logit.
+        outputs, reference = (x - x.mean(1, keepdim=True) for x in (outputs, reference))
+    return distance(outputs, reference)
+
+
+def class_labels(adapter: Adapter, outputs: Any, batch: Any) -> torch.Tensor | None:
+    """The batch's labels, if they can be indices of the outputs' classes."""
+    labels = adapter.labels(batch)
+    if labels is None or not adapter.is_logits(outputs):
+        return None
+    return labels if 0 <= labels.min() <= labels.max() < outputs.shape[1] else None
+
+
+def _distance(adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
+    each = [output_distance(adapter, y, c.reference) for y, c in zip(outputs, chunks, strict=True)]
+    return float(torch.stack(each).mean())
+
+
+def _divergence(adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
+    each = [adapter.divergence(y, c.reference) for y, c in zip(outputs, chunks, strict=True)]
+    divergence = float(torch.cat(each).mean())
+    return divergence / (1 + divergence)
+
+
+def _top(k: int, adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
+    """Against the labels or, without any, the original's top class."""
+    misses = []
+    for logits, chunk in zip(outputs, chunks, strict=True):
+        if not adapter.is_logits(logits):
+            raise AmcError(f"the top-{k} error needs a model whose outputs are class scores")
+        labels = class_labels(adapter, logits, chunk.batch)
+        labels = chunk.reference.argmax(1) if labels is None else labels
+        top = logits.topk(min(k, logits.shape[1])).indices
+        misses.append((top != labels[:, None]).all(1))
+    return float(torch.cat(misses).float().mean())
+
+
+def _metric(adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
+    """The adapter's score; without labels, agreement with the original."""
+    score = adapter.score((y, chunk.batch) for y, chunk in zip(outputs, chunks, strict=True))
+    if score is not None:
+        if not 0 <= score <= 1:
+            raise AmcError(f"the adapter's score must be between 0 and 1, and it gave {score}")
+        return 1 - float(score)
+    fallback = partial(_top, 1) if adapter.is_logits(chunks[0].reference) else _distance
+    return fallback(adapter, outputs, chunks)
+
+
+ERRORS: dict[Error, ErrorFunction] = {
+    "distance": _distance,
+    "divergence": _divergence,
+    "top1": partial(_top, 1),
+    "top5": partial(_top, 5),
+    "metric": _metric,
+}
+
+
+def default_error(adapter: Adapter) -> Error:
+    """What the adapter's author chose to judge by, if anything."""
+    if type(adapter).score is not Adapter.score:
+        return "metric"
+    return "distance" if type(adapter).divergence is Adapter.divergence else "divergence"
+
+
+def score(adapter: Adapter, error: Error, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> Score:
+    # A candidate whose outputs overflow is as bad as any.
+    found = np.nan_to_num(ERRORS[error](adapter, outputs, chunks), nan=1.0)
+    return Score(float(np.clip(found, 0, 1)), 1 - _metric(adapter, outputs, chunks))
+
+
+class RotatingScore:
+    """Scores each policy on one of several sets of chunks, so that a search cannot overfit one.
+
+    Sets differ in difficulty more than good policies differ in error. So each set's error is
+    corrected by how far the `anchor` policy's error on that set is from its mean over all sets.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        error: Error,
+        evaluator: Evaluator,
+        sets: Sequence[Sequence[Chunk]],
+        anchor: Policy,
+    ) -> None:
+        self.adapter, self.error, self.evaluator, self.sets = adapter, error, evaluator, sets
+        errors = np.array([self._raw(anchor, chunks).error for chunks in sets])
+        self.difficulties = errors - errors.mean()
+
+    def __call__(self, policy: Policy, rng: np.random.Generator) -> Score:
+        drawn = rng.integers(len(self.sets))
+        raw = self._raw(policy, self.sets[drawn])
+        return Score(float(np.clip(raw.error - self.difficulties[drawn], 0, 1)), raw.accuracy)
+
+    def _raw(self, policy: Policy, chunks: Sequence[Chunk]) -> Score:
+        return score(self.adapter, self.error, self.evaluator.outputs(policy, chunks), chunks)

@@ -1,0 +1,101 @@
+"""The model to be pruned: built, traced and checked before any slow work starts."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from amc.cost.model import Cost, FlopsCost
+from amc.data import MIN_SAMPLES, Samples
+from amc.data.synthetic import batch_norms
+from amc.envs.adapters import Adapter
+from amc.envs.adapters.files import users_code
+from amc.envs.scoring import class_labels
+from amc.errors import AmcError
+from amc.graph import ChannelGraph, trace
+from amc.plan import CHUNK
+from amc.runtime import fast, keep_memory_warm, pick_device
+from amc.settings import Settings
+
+SANITY_SAMPLES = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    adapter: Adapter
+    original: nn.Module
+    """As the adapter built it. It is never changed or run."""
+    model: nn.Module
+    """The working copy: float32, in eval mode, on `device`."""
+    device: torch.device
+    graph: ChannelGraph
+    cost: Cost
+    budget: int
+
+
+def examine(
+    adapter: Adapter, samples: Samples | None, settings: Settings, test: Samples | None = None
+) -> Subject:
+    """Raise `AmcError` if the model, the samples or the budget will not do."""
+    device = pick_device(settings.device)
+    if samples is not None and len(samples) < MIN_SAMPLES:
+        raise AmcError(
+            f"pruning needs at least {MIN_SAMPLES} samples, and the data has {len(samples)}"
+        )
+    original = adapter.build()
+    for name, tensor in original.state_dict().items():
+        if isinstance(tensor, torch.Tensor) and tensor.isnan().any():
+            raise AmcError(f"the model's {name} holds NaN")
+    model = copy.deepcopy(original).cpu().float().eval().requires_grad_(False)
+    if samples is None:
+        batch_norms(model)
+    example = adapter.example(samples)
+    with users_code("running the model on the data"):
+        outputs = adapter.forward(model, example)
+    if test is not None:
+        with users_code("running the model on the test data"):
+            adapter.forward(model, adapter.example(test))
+    if not adapter.divergence(outputs, outputs).isfinite().all():
+        raise AmcError("the original's outputs are not finite on the first two samples")
+
+    graph = trace(model, adapter.forward, example, adapter.leave_alone)
+    if not graph.groups:
+        reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
+        raise AmcError(f"the model has no channels that can be pruned{reason}")
+    cost = FlopsCost(graph)
+    floor, full = cost(np.array([[group.widths[i] for group in graph.groups] for i in (0, -1)]))
+    budget = int(settings.flops * full)
+    if budget < floor:
+        raise AmcError(
+            f"flops {settings.flops:g} is out of reach: the lowest for this model is "
+            f"{math.ceil(1000 * floor / full) / 1000:g}"
+        )
+    keep_memory_warm()
+    example = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), example)
+    fast(model, device, lambda model: adapter.forward(model, example))
+    return Subject(adapter, original, model, device, graph, cost, budget)
+
+
+def check_above_chance(subject: Subject, samples: Samples) -> None:
+    """Stop if a classifier only guesses on labelled samples: what it is fed must be wrong."""
+    adapter, hits, classes = subject.adapter, [], 0
+    for batch in samples[:SANITY_SAMPLES].batches(CHUNK, subject.device):
+        outputs = adapter.forward(subject.model, batch)
+        if (labels := class_labels(adapter, outputs, batch)) is None:
+            return
+        hits += (outputs.argmax(1) == labels).tolist()
+        classes = outputs.shape[1]
+        chance, accuracy = 1 / classes, sum(hits) / len(hits)
+        margin = math.sqrt(chance * (1 - chance) / len(hits))
+        if accuracy > chance + 0.2 + 4 * margin:
+            return
+    if accuracy < chance + 0.02 + 1.5 * margin:
+        raise AmcError(
+            f"the original scores {accuracy:.1%} on {len(hits)} labelled samples, where guessing "
+            f"among {classes} classes scores {chance:.1%}: check that the weights are trained, the "
+            "preprocessing (input size, mean, std) is the model's, and the labels are its classes"
+        )
