@@ -107,6 +107,15 @@ def test_tracing_leaves_no_trace(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_module_that_holds_a_computed_tensor_can_be_sliced():
+    model = chain(8, 8, 8)
+    nn.utils.spectral_norm(model[0])
+    model(IMAGES)
+    graph = trace(model, call, IMAGES)
+    assert [group.name for group in graph.groups] == ["1", "2"]
+    assert graph.slice(model, random_keep(graph, 0)[1])(IMAGES).shape == (2, 2, 16, 16)
+
+
 def test_cost_is_vectorised_and_knows_what_a_group_touches():
     cost = FlopsCost(trace(chain(16, 8), call, IMAGES))
     widths = np.array([[[16, 8], [4, 8], [4, 2]]])

@@ -147,6 +147,9 @@ PRUNED_THROUGH = {
     "split_by_attribute": lambda: around(
         listed_split, b=conv(5, 16), c=conv(11, 16), sizes=[5, 11]
     ),
+    "split_by_half_an_attribute": lambda: around(
+        lambda m, x: torch.mul(*x.split(m.total // 2, 1)), after=8, total=16
+    ),
     "slice_by_fraction": lambda: around(
         lambda m, x: m.b(x[:, : x.shape[1] // 4]) + m.c(x[:, x.shape[1] // 4 :]),
         b=conv(4, 16),
@@ -183,6 +186,14 @@ PRUNED_THROUGH = {
     "u_net": lambda: around(u_net, after=24, down=conv(16, 12), up=nn.ConvTranspose2d(12, 8, 2, 2)),
     "grouped_transposed": lambda: around(nn.ConvTranspose2d(16, 12, 2, 2, groups=2), after=12),
     "depthwise_transposed": lambda: around(nn.ConvTranspose2d(16, 16, 2, 2, groups=16)),
+    "unpooling": lambda: around(
+        lambda m, x: F.max_unpool2d(m.b(F.max_pool2d(x, 2)), F.max_pool2d_with_indices(x, 2)[1], 2),
+        b=conv(16, 16),
+    ),
+    "grid_sample": lambda: around(
+        lambda m, x: F.grid_sample(x, m.grid.type_as(x), align_corners=True),
+        grid=torch.rand(2, 3, 3, 2),
+    ),
     "pixel_shuffle": lambda: around(nn.PixelShuffle(2), width=32, after=8),
     "pixel_unshuffle": lambda: around(nn.PixelUnshuffle(2), after=64),
     "module_used_twice": lambda: around(lambda m, x: m.b(m.b(x)), b=conv_bn(16, 16)),
@@ -322,6 +333,18 @@ def test_freezes_the_least(name):
     assert graph.groups
     assert frozen(graph) == expected
     assert all(reason in graph.frozen[layer] for layer in expected)
+
+
+def test_the_oracle_notices_a_shuffle_that_runs_with_the_wrong_wiring():
+    inputs = torch.randn(2, 3, 4, 4).double()
+    model = randomize(around(nn.ChannelShuffle(2)), inputs)
+    pruned = around(nn.ChannelShuffle(2), width=8).double()
+    shuffled = [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]
+    for kept, right in ([0, 1, 2, 3, 8, 9, 10, 11], True), ([0, 1, 2, 3, 12, 13, 14, 15], False):
+        pruned.a.weight.data, pruned.a.bias.data = model.a.weight[kept], model.a.bias[kept]
+        pruned.z.weight.data = model.z.weight[:, sorted(shuffled[i] for i in kept)]
+        pruned.z.bias = model.z.bias
+        assert (discrepancy(model, pruned, inputs) < 1e-9) == right
 
 
 @pytest.mark.parametrize("n", [1, 3])

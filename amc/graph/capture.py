@@ -27,7 +27,16 @@ UNKNOWN = -1
 """The size of a dimension that depends on the data."""
 
 # Whether these are recorded depends on strides and sizes, so two traces compare only without them.
-_IDENTITIES = {"alias", "clone", "contiguous", "detach", "slice", "to", "lift_fresh_copy"}
+_IDENTITIES = {
+    "alias",
+    "clone",
+    "contiguous",
+    "detach",
+    "lift_fresh_copy",
+    "slice",
+    "to",
+    "type_as",
+}
 
 
 @dataclass(eq=False)

@@ -36,6 +36,7 @@ class Flow:
         """How many readings a site has, where that is more than one."""
         self.guesses: dict[Hashable, list[Ids]] = {}
         """The channels at sites where another reading might leave more of them free."""
+        self.outputs = {value for program in programs for value in program.outputs}
         self.readers: dict[Value | str, list[Op]] = {}
         for op in (op for program in programs for op in program.ops):
             for value in op.inputs:

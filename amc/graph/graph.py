@@ -16,9 +16,15 @@ from amc.graph.slicing import Mask, copy_with, cut, size
 
 # Arguments that may change, because the shapes of the results show whether they are right.
 _SIZES = {
-    "end", "groups", "length", "normalized_shape", "shape", "size", "sizes", "split_size",
+    "end",
+    "length",
+    "normalized_shape",
+    "shape",
+    "size",
+    "sizes",
+    "split_size",
     "split_sizes",
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def partition(flow: Flow) -> Partition:
         alone = (own | (producer.outputs == FIXED)).all()
         name = layer_name(producer) + ("" if alone else f":{own.argmax()}")
         channels = int(own.sum())
-        widths = _widths(*parts.shape, channels, pool.fewest(parts))
+        widths = _widths(parts, channels, pool.fewest(parts))
         groups.append(Group(name, number[parts], widths, channels, producer))
     frozen = {
         layer_name(layer): pool.reasons[why[why >= 0].min()]
@@ -157,12 +157,13 @@ class _Pool:
         return family, {family[kinds[0]]: reason for kinds, reason in links}
 
 
-def _widths(parts: int, size: int, channels: int, fewest: int) -> tuple[int, ...]:
+def _widths(parts: Ids, channels: int, fewest: int) -> tuple[int, ...]:
     """Steps of 8 channels, or of the largest power of two that leaves 8 choices."""
+    size = parts.shape[1]
     unit = channels // size
     strides = (step // gcd(step, unit) for step in (8, 4, 2))
     stride = next((stride for stride in strides if size // stride >= 8), 1)
-    return tuple(parts * n for n in (*range(max(stride, fewest), size, stride), size))
+    return tuple(len(parts) * n for n in (*range(max(stride, fewest), size, stride), size))
 
 
 def _components(count: int, ties: list[tuple[Ids, Ids]]) -> Ids:

@@ -41,6 +41,7 @@ def layer(flow: Flow, op: Op) -> None:
         flow.tie([rows, flow[weight][0]], op)
         flow.freeze(flow[weight][1:2], f"{op} multiplies channels")
         flow.bind(op, inputs, ["groups"] if plain else None)
+        flow.arguments[op, "groups"] = inputs
     elif plain:
         grid = columns.reshape(groups, -1) if groups > 1 else columns
         flow[weight] = [rows, grid, *[None] * len(kernel)]
@@ -99,6 +100,8 @@ def _norm(flow: Flow, op: Op) -> str | None:
     readers = [reader for y in outputs for reader in flow.readers.get(y, [])]
     if len(readers) != len(outputs) or {r.name for r in readers} != {"batch_norm"}:
         return None
+    if not flow.outputs.isdisjoint(outputs):
+        return None
     name, mean = readers[0].module, readers[0].args["running_mean"]
     if not isinstance(flow.modules[name], _BatchNorm) or mean is None:
         return None
@@ -155,8 +158,19 @@ def spatial(flow: Flow, op: Op) -> None:
     dims = flow[op.inputs[0]]
     lead = len(dims) - int(next(filter(str.isdigit, op.name)))  # the 2 of max_pool2d
     flow.freeze(dims[lead:], f"{op} slides along them")
+    for indices in op.inputs[1:]:  # of an unpooling
+        flow.freeze(flow[indices][lead:], f"{op} slides along them")
+        dims = [flow.tie(pair, op) for pair in zip(dims, flow[indices], strict=True)]
     for y in op.outputs:
         flow[y] = [*dims[:lead], *[None] * (len(dims) - lead)]
+
+
+def resample(flow: Flow, op: Op) -> None:
+    """`grid_sample`, which reads every channel at the same places."""
+    x, grid = op.args["input"], op.args["grid"]
+    samples, channels, *plane = flow[x]
+    flow.freeze([samples, *plane, *flow[grid]], f"{op} uses them as coordinates")
+    flow[op.outputs[0]] = [None, channels, *[None] * len(plane)]
 
 
 def reduce(flow: Flow, op: Op) -> None:
@@ -177,7 +191,9 @@ def reduce(flow: Flow, op: Op) -> None:
 def along(flow: Flow, op: Op) -> None:
     """An operator that mixes or picks indices along some dimensions and leaves the others."""
     dims = flow[op.inputs[0]]
-    for axis in np.ravel(op.args.get("dim", op.args.get("dims"))).tolist() or range(len(dims)):
+    for axis in np.ravel(op.args["dims" if "dims" in op.args else "dim"]).tolist() or range(
+        len(dims)
+    ):
         flow.freeze([dims[axis]] if dims else [], f"{op} works along them")
         dims[axis : axis + 1 or None] = [None] * bool(dims)
     flow.freeze_all(op.inputs[1:], f"{op} uses them as indices")

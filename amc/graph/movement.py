@@ -22,8 +22,10 @@ def reshape(flow: Flow, op: Op) -> None:
     old = flow[x]
     new: list[Dim] = [None] * len(y.shape)
     asked = next((list(op.args[k]) for k in ("size", "shape", "sizes") if k in op.args), [])
+    start = 1
     if op.name == "unflatten":
-        asked = [0] * (op.args["dim"] % len(old)) + asked
+        start = op.args["dim"] % len(old)
+        asked = [0] * start + asked
     inferred = asked.index(-1) if -1 in asked else None
     for sources, targets in _blocks(x.shape, y.shape):
         # A block has one dimension that can shrink: two would not shrink independently.
@@ -34,20 +36,15 @@ def reshape(flow: Flow, op: Op) -> None:
         if len(sources) > 1 or len(targets) > 1:
             spread = ids.reshape([-1 if a == source else 1 for a in sources])
             grid = np.broadcast_to(spread, [x.shape[a] for a in sources])
-            axis, ids = _factor(flow, op, grid.reshape([y.shape[a] for a in targets]), [
-                a == inferred for a in targets
-            ])  # fmt: skip
+            grid = grid.reshape([y.shape[a] for a in targets])
+            axis, ids = _factor(flow, op, grid, [a == inferred for a in targets])
             targets = [targets[axis]]
         new[targets[0]] = ids
         if asked and targets[0] != inferred:
             flow.bind(op, ids)
     flow[y] = new
-    if len(asked) > 1 and op.name != "unflatten":  # view(n, *self.shape)
-        flow.bind_sequence(op, new[1:], asked[1:])
-    elif op.name == "unflatten":
-        start = op.args["dim"] % len(old)
-        sizes = asked[start:]
-        dims = [None if n == -1 else d for d, n in zip(new[start:], sizes, strict=False)]
+    if sizes := asked[start:]:  # view(n, *self.shape), or nn.Unflatten
+        dims = [None if n == -1 else dim for dim, n in zip(new[start:], sizes, strict=False)]
         flow.bind_sequence(op, dims, sizes)
 
 
@@ -126,19 +123,22 @@ def split(flow: Flow, op: Op) -> None:
     pieces: list[Dim] = [None] * len(sizes)
     if whole is not None:
         pieces = [whole[a:b] for a, b in pairwise(accumulate(sizes, initial=0))]
-        listed = "split_sizes" in op.args
-        if listed and flow.reading(op, 2) == 0:
-            bound = flow.bind_sequence(op, pieces, sizes) or all(
-                [flow.bind(op, piece) for piece in pieces]  # noqa: C419 (bind every piece)
-            )
-        else:
-            bound = False
-            flow.bind(op, pieces[0] if "split_size" in op.args else None)
+        bound = False
+        if op.name != "chunk":
+            flow.bind(op, whole)
+        if "split_size" in op.args:
+            flow.bind(op, pieces[0])
+        elif "split_sizes" in op.args and flow.reading(op, 2) == 0:
+            bound = flow.bind_sequence(op, pieces, sizes) or _bind_each(flow, op, pieces)
         if not bound:
             flow.balance(whole, len(whole) // gcd(*sizes), op)
     for y, piece in zip(op.outputs, pieces, strict=True):
         dims[axis] = piece
         flow[y] = dims
+
+
+def _bind_each(flow: Flow, op: Op, dims: list[Dim]) -> bool:
+    return sum(flow.bind(op, dim) for dim in dims) == len(dims)
 
 
 def bounds(op: Op) -> range:
@@ -165,7 +165,8 @@ def take(flow: Flow, op: Op) -> None:
             if taken.start < taken.step:
                 del flow.arguments[op, "start"]
         elif flow.reading(op, 2) == 0:
-            if not all([flow.bind(op, whole[:cut]) for cut in cuts]):  # noqa: C419
+            flow.bind(op, whole)
+            if not _bind_each(flow, op, [whole[:cut] for cut in cuts]):
                 flow.balance(whole, len(whole) // gcd(len(whole), *cuts), op)
             flow.guesses.setdefault(op.site, []).append(whole)
         else:

@@ -27,6 +27,7 @@ _OPERATORS: dict[Rule, str] = {
         all amax amin any argmax argmin linalg_norm linalg_vector_norm logsumexp max mean min norm
         prod std std_mean sum var var_mean""",
     layers.along: "cumsum flip index_select log_softmax roll softmax sort topk",
+    layers.resample: "grid_sampler",
     layers.matmul: "bmm matmul mm",
     layers.attention: "scaled_dot_product_attention",
     movement.reshape: "flatten reshape squeeze unflatten unsqueeze view reshape_as view_as",
@@ -43,7 +44,7 @@ _OPERATORS: dict[Rule, str] = {
     movement.rearrange: "channel_shuffle glu pixel_shuffle pixel_unshuffle",
 }
 RULES = {name: rule for rule, names in _OPERATORS.items() for name in names.split()}
-_SPATIAL = re.compile(r"(adaptive_)?(avg|max)_pool\dd(_with_indices)?|_?upsample_\w+\dd(_aa)?")
+_SPATIAL = re.compile(r"(adaptive_)?(avg|max)_(un)?pool\dd(_with_indices)?|_?upsample_\w+\dd(_aa)?")
 
 
 def rule_for(op: Op) -> Rule:

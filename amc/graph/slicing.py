@@ -1,6 +1,7 @@
 """Copy a model with fewer channels."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -27,11 +28,13 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 def copy_with(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
     """A deep copy in which `replace(name, tensor)` stands for each parameter and buffer."""
     memo: dict[int, Any] = {id(t): replace(name, t) for name, t in named_tensors(model).items()}
-    # Most of deepcopy's time would go to each module's dozen empty tables of hooks.
     for module in model.modules():
-        for name, table in vars(module).items():
-            if name.startswith("_") and isinstance(table, dict | set) and not table:
-                memo[id(table)] = table.copy()
+        for value in vars(module).values():
+            if type(value) in (OrderedDict, dict, set):
+                if not value:  # most of deepcopy's time would go to the empty tables of hooks
+                    memo[id(value)] = type(value)()
+            elif isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()  # deepcopy refuses weight_norm's weight
     return copy.deepcopy(model, memo)
 
 

@@ -17,7 +17,7 @@ from amc.graph.flow import Flow, Term
 from amc.graph.graph import ChannelGraph, Fault
 from amc.graph.groups import Partition, partition
 from amc.graph.rules import follow, rule_for
-from amc.graph.slicing import Mask
+from amc.graph.slicing import Mask, copy_with
 
 
 def trace(
@@ -55,7 +55,8 @@ def trace(
         doubts[_suspect(flow, fault)] += 1
     if flow.uncounted:
         counted = sum(term.flops for term in graph.terms)
-        graph.terms.append(Term(count_flops(model, forward, batch) - int(counted), []))
+        total = count_flops(copy_with(model, lambda _, tensor: tensor), forward, batch)
+        graph.terms.append(Term(total - int(counted), []))
     return graph
 
 
@@ -117,12 +118,15 @@ def _protect(flow: Flow, programs: list[Program], modules: set[str]) -> None:
 
 
 def _freeze_doubted(flow: Flow, programs: list[Program]) -> None:
-    """Freeze around the operators, and the classes of module, that no reading could explain."""
+    """Freeze around the operators, and the classes of module, that no reading could explain.
+
+    One doubt about a class freezes what enters its modules, and a second, everything in them.
+    """
     for op in (op for program in programs for op in program.ops):
         if flow.doubts[op.site] >= flow.readings.get(op.site, 1):
             flow.freeze_all(op.inputs + op.outputs, f"{op} needs a fixed size")
     for name, module in flow.modules.items():
-        if level := flow.doubts[type(module)]:
+        if level := flow.doubts[_class_name(module)]:
             entering, _, inner = _boundary(programs, name)
             within = [value for op in inner for value in op.outputs] if level > 1 else []
             flow.freeze_all(entering + within, f"{type(module).__name__} needs a fixed size")
@@ -133,12 +137,16 @@ def _suspect(flow: Flow, fault: Fault) -> Hashable:
     if (op := fault.op) and flow.doubts[op.site] < flow.readings.get(op.site, 1):
         return op.site
     name = fault.module
-    while name and (
-        flow.doubts[type(flow.modules[name])] > 1
-        or type(flow.modules[name]).__module__.startswith("torch.nn.")
-    ):
+    while True:
+        suspect = _class_name(flow.modules[name])
+        # PyTorch's own classes are used all over a model, so their parents take the blame.
+        if not name or (flow.doubts[suspect] < 2 and not suspect.startswith("torch.nn.")):
+            return suspect
         name = name.rpartition(".")[0]
-    return type(flow.modules[name])
+
+
+def _class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
 
 
 def _guess_again(flow: Flow, found: Partition) -> bool:
