@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from amc.data import Samples
     from amc.envs.adapters import Adapter
 
-CPU_BATCH = 4  # small enough for the activations to stay in cache
-GPU_BATCH = 32
+CPU_BATCH_VALUES = 4 * 3 * 224 * 224  # few enough for the activations to stay in cache
+MAX_BATCH = 32
 KEPT_BYTES = 256 * 2**20
 
 
@@ -41,7 +41,10 @@ def measure(
         model = copy.deepcopy(model).float().eval()
         return fast(model, device, lambda model: adapter.forward(model, example))
 
-    size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
+    size = MAX_BATCH
+    if device.type == "cpu":
+        values = sum(x[0].numel() for x in tree_leaves(example) if torch.is_tensor(x) and x.dim())
+        size = min(max(CPU_BATCH_VALUES // values, 1), MAX_BATCH)
     steps = progress.track(range((1 + len(models)) * math.ceil(len(samples) / size)), "measure")
     reference = _Reference(adapter, working_copy(original))
     figures = {}

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
-from amc.data.seeding import seeded
 from amc.envs.adapters import Adapter, resolve
 from amc.envs.allocation import sensitivity, uniform
 from amc.envs.preparation import ModelProblem, gather, prepare
@@ -20,7 +18,7 @@ from amc.pacing import Pace
 from amc.progress import SILENT, Progress
 from amc.recovery import recover
 from amc.result import Result
-from amc.runtime import restore_like
+from amc.runtime import repeatable, restore_like
 from amc.selection import explore, finalists, race
 from amc.settings import Settings
 from amc.summary import Episode, Summary
@@ -43,14 +41,14 @@ def prune(
     `data`, images are synthesised from the model. `test_data` is used only for the final figures.
     """
     checked = Settings(**settings)
-    with seeded(checked.seed):
+    with repeatable(checked.seed):
         return run(resolve(model, weights, input_size, mean, std), data, test_data, checked)
 
 
 def run(
     adapter: Adapter, data: Any, test_data: Any, settings: Settings, progress: Progress = SILENT
 ) -> Result:
-    with seeded(settings.seed), torch.no_grad():
+    with repeatable(settings.seed):
         pace = Pace(settings, progress)
         samples = adapter.samples(data)
         test = None if test_data is None else adapter.samples(test_data, test=True)
@@ -81,7 +79,7 @@ def run(
             )
 
         unseen = splits.check if test is None else test
-        figures = measure(adapter, subject.model, models, unseen, subject.device, pace)
+        figures = measure(subject.adapter, subject.model, models, unseen, subject.device, pace)
 
     kept = _kept_channels(problem, widths)
     episodes = [

@@ -5,13 +5,12 @@ repeats. Only a time limit brings the clock in.
 """
 
 import math
-import time
 from dataclasses import dataclass
 
 from amc.graph import ChannelGraph
 
 CHUNK = 8
-"""Samples in a batch, everywhere. On a CPU, larger ones fall out of the cache."""
+"""The usual samples in a batch. On a CPU, larger ones fall out of the cache."""
 
 REFERENCE_WORK = 8e8
 """The `work` of a model, such as MobileNetV2 at 224 pixels, that gets an effort of 1."""
@@ -21,6 +20,8 @@ REFERENCE_WORK = 8e8
 class Plan:
     """Counts of samples, except where the name says otherwise."""
 
+    chunk: int
+    """Samples in a batch: more than `CHUNK` for a model so small that overhead would dominate."""
     synthetic: int
     calibration: int
     gradient: int
@@ -51,26 +52,28 @@ def default_effort(graph: ChannelGraph) -> float:
 
 def make_plan(effort: float, groups: int, samples: int | None, episodes: int | None) -> Plan:
     """The plan for so many `samples`; None means that they will be synthesised."""
-
-    def count(usual: float, least: int, most: float) -> int:
-        return max(least, int(min(usual * effort, most)) // CHUNK * CHUNK)
-
-    synthetic = count(256, 64, 1024) if samples is None else 0
+    synthetic = 0 if samples else max(64, int(min(256 * effort, 1024)) // CHUNK * CHUNK)
     samples = samples or synthetic
-    reward = count(128, CHUNK, min(samples / 8, 512))
-    selection = count(96, CHUNK, min(samples / 12, 384))
-    check = count(128, CHUNK, min(samples / (16 if synthetic else 10), 512))
-    calibration = count(512, 32, samples - reward - selection - check)
+    chunk = CHUNK * (4 if effort > 2.5 and samples >= 1024 else 1)
+
+    def count(usual: float, least_chunks: int, most: float) -> int:
+        return chunk * max(least_chunks, int(min(usual * effort, most)) // chunk)
+
+    reward = count(128, 1, min(samples / 8, 512))
+    selection = count(96, 1, min(samples / 12, 384))
+    check = count(128, 1, min(samples / (16 if synthetic else 10), 512))
+    calibration = count(512, 4, samples - reward - selection - check)
     return Plan(
+        chunk=chunk,
         synthetic=synthetic,
         calibration=calibration,
-        gradient=count(96, 2 * CHUNK, min(calibration, 256)),
-        renorm=count(128, 2 * CHUNK, min(calibration, 256)),
+        gradient=count(256, 2, min(calibration, 512)),
+        renorm=count(128, 2, min(calibration, 256)),
         reward=reward,
-        probe=count(400 / groups, CHUNK, min(reward, 64)),
-        episode=count(8, CHUNK, min(reward, 32)),
+        probe=count(400 / groups, 1, min(reward, 64)),
+        episode=count(8, 1, min(reward, 32)),
         selection=selection,
         check=check,
-        episodes=episodes or int(min(max(200 * effort**0.5, 100), 8 * groups + 100)),
-        recovery_steps=int(min(600 * effort, 4 * (samples - selection - check))),
+        episodes=episodes or int(min(max(200 * effort**0.5, 100), 4 * groups + 100)),
+        recovery_steps=int(min(4800 * effort, 32 * (samples - selection - check)) / chunk),
     )

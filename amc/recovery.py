@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from amc.data import Samples
@@ -28,6 +29,8 @@ def recover(
     adapter = problem.subject.adapter
 
     def loss(outputs: Any, reference: Any) -> Tensor:
+        if not problem.subject.differentiable:
+            return torch.zeros(())
         divergence = adapter.divergence(outputs, reference).mean()
         return output_distance(adapter, outputs, reference) + DIVERGENCE_WEIGHT * divergence.log1p()
 
@@ -36,7 +39,17 @@ def recover(
         return score(adapter, problem.error, outputs, selection).error
 
     pruner, schedule = problem.evaluator.pruner, pace.recovery_schedule()
-    trained = distil(pruned, pruner, keep, adapter.forward, loss, training, schedule, seed)
+    trained = distil(
+        pruned,
+        pruner,
+        keep,
+        adapter.forward,
+        loss,
+        training,
+        schedule,
+        seed,
+        problem.evaluator.chunk,
+    )
     if error(trained) <= error(pruned):
         return trained
     pace.note("Recovery did not help on samples that it had not seen, so it was undone.")

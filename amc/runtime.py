@@ -1,10 +1,12 @@
 """Where and how models run: the device and the memory layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from amc.data.seeding import seeded
 from amc.errors import AmcError
 
 
@@ -24,6 +26,13 @@ def pick_device(name: str | None) -> torch.device:
     ):
         raise AmcError(f"this machine has no device {name!r}")
     return device
+
+
+@contextmanager
+def repeatable(seed: int) -> Iterator[None]:
+    """Seeded and without gradients, whatever the caller's state, which comes back afterwards."""
+    with seeded(seed), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def fast(

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from amc.data import Samples
-from amc.data.seeding import seeded
 from amc.data.splits import Splits, split
 from amc.data.synthetic import synthesise
 from amc.envs.adapters import resolve
@@ -17,12 +16,13 @@ from amc.envs.allocation import nearest, sensitivity
 from amc.envs.problem import Decision, Policy, Problem
 from amc.envs.scoring import RotatingScore, default_error, score
 from amc.envs.subject import Subject, check_above_chance, examine
-from amc.plan import CHUNK, Plan, default_effort, make_plan
+from amc.plan import Plan, default_effort, make_plan
 from amc.progress import SILENT, Progress
 from amc.pruning.evaluator import Chunk, Evaluator
 from amc.pruning.pruner import Pruner
 from amc.pruning.ranking import Order, rank_by_magnitude, rank_by_surgeon
 from amc.pruning.statistics import calibrate
+from amc.runtime import repeatable
 from amc.settings import Error, Settings
 
 PROBES = (0.4, 0.75)
@@ -63,24 +63,27 @@ def prepare(
 ) -> ModelProblem:
     """Do everything that does not depend on the widths."""
     adapter, model, graph = subject.adapter, subject.model, subject.graph
-    total = plan.calibration // CHUNK
-    batches = progress.track(splits.calibration.batches(CHUNK, subject.device), "calibrate", total)
+    total = plan.calibration // plan.chunk
+    batches = progress.track(
+        splits.calibration.batches(plan.chunk, subject.device), "calibrate", total
+    )
+    with_gradients = plan.gradient // plan.chunk * subject.differentiable
     generator = torch.Generator().manual_seed(settings.seed)
     statistics = calibrate(
-        model, graph.layers, adapter.forward, batches, total, plan.gradient // CHUNK, generator
+        model, graph.layers, adapter.forward, batches, total, with_gradients, generator
     )
     rank = rank_by_surgeon if settings.ranking == "surgeon" else rank_by_magnitude
     orders = [rank(model, g, statistics.values()) for g in progress.track(graph.groups, "rank")]
-    evaluator = Evaluator(Pruner(model, graph, statistics, orders), adapter.forward)
+    evaluator = Evaluator(Pruner(model, graph, statistics, orders), adapter.forward, plan.chunk)
 
     chunks = evaluator.chunks(splits.reward)
     decisions = [
-        _decision(subject, evaluator, t, orders[t], chunks[: plan.probe // CHUNK])
+        _decision(subject, evaluator, t, orders[t], chunks[: plan.probe // plan.chunk])
         for t in progress.track(range(len(orders)), "probe")
     ]
     error = settings.error or default_error(adapter)
     size = min(
-        plan.episode // CHUNK * (1 if error == "distance" else NOISY_ERROR_FACTOR), len(chunks)
+        plan.episode // plan.chunk * (1 if error == "distance" else NOISY_ERROR_FACTOR), len(chunks)
     )
     sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
     unscored = Problem(decisions, subject.cost, subject.budget, lambda *_: NotImplemented)
@@ -106,8 +109,8 @@ def prepare_for_env(
     std: Any = None,
     **options: Any,
 ) -> ModelProblem:
-    settings = Settings(**options)
-    with seeded(settings.seed):
+    settings = Settings(**options, recover=False)
+    with repeatable(settings.seed):
         adapter = resolve(model, weights, input_size, mean, std)
         samples = adapter.samples(data)
         subject = examine(adapter, samples, settings)

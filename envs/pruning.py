@@ -1,7 +1,7 @@
 """The Gymnasium environment."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from amc.envs.allocation import first_within, nearest, spend
 from amc.envs.problem import Problem
 
-Observation = Action = NDArray[np.float32]
+Observation: TypeAlias = NDArray[np.float32]
+Action: TypeAlias = NDArray[np.float32]
 
 
 class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
@@ -50,7 +51,8 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
 
     ## Arguments
 
-    `model`, `data` and the keywords are those of `amc.prune`. `model` may also be a `Problem`.
+    `model`, `data`, `flops`, `weights`, `input_size`, `mean`, `std`, `error`, `ranking`, `seed` and
+    `device` are as for `amc.prune`. `model` may also be a `Problem`.
     """
 
     def __init__(self, model: Any, data: Any = None, **options: Any) -> None:

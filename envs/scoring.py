@@ -46,8 +46,6 @@ def _top(k: int, adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chun
     """Against the labels or, without any, the original's top class."""
     misses = []
     for logits, chunk in zip(outputs, chunks, strict=True):
-        if not adapter.is_logits(logits):
-            raise AmcError(f"the top-{k} error needs a model whose outputs are class scores")
         labels = class_labels(adapter, logits, chunk.batch)
         labels = chunk.reference.argmax(1) if labels is None else labels
         top = logits.topk(min(k, logits.shape[1])).indices

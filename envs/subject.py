@@ -3,11 +3,12 @@
 import copy
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc.cost.model import Cost, FlopsCost
 from amc.data import MIN_SAMPLES, Samples
@@ -35,6 +36,8 @@ class Subject:
     graph: ChannelGraph
     cost: Cost
     budget: int
+    differentiable: bool
+    """Whether gradients come back from the outputs. In-place decoding, as in YOLO, stops them."""
 
 
 def examine(
@@ -53,14 +56,13 @@ def examine(
     model = copy.deepcopy(original).cpu().float().eval().requires_grad_(False)
     if samples is None:
         batch_norms(model)
+    adapter = _sparing_batches(adapter)
     example = adapter.example(samples)
-    with users_code("running the model on the data"):
-        outputs = adapter.forward(model, example)
+    _check_outputs(adapter, model, example, settings)
     if test is not None:
         with users_code("running the model on the test data"):
             adapter.forward(model, adapter.example(test))
-    if not adapter.divergence(outputs, outputs).isfinite().all():
-        raise AmcError("the original's outputs are not finite on the first two samples")
+    differentiable = _differentiable(adapter, model, example, settings)
 
     graph = trace(model, adapter.forward, example, adapter.leave_alone)
     if not graph.groups:
@@ -77,7 +79,7 @@ def examine(
     keep_memory_warm()
     example = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), example)
     fast(model, device, lambda model: adapter.forward(model, example))
-    return Subject(adapter, original, model, device, graph, cost, budget)
+    return Subject(adapter, original, model, device, graph, cost, budget, differentiable)
 
 
 def check_above_chance(subject: Subject, samples: Samples) -> None:
@@ -99,3 +101,40 @@ def check_above_chance(subject: Subject, samples: Samples) -> None:
             f"among {classes} classes scores {chance:.1%}: check that the weights are trained, the "
             "preprocessing (input size, mean, std) is the model's, and the labels are its classes"
         )
+
+
+def _sparing_batches(adapter: Adapter) -> Adapter:
+    """Batches are used many times, so a model that changes its input in place gets a copy."""
+    sparing = copy.copy(adapter)
+    vars(sparing)["forward"] = lambda model, batch: adapter.forward(
+        model, tree_map_only(torch.Tensor, torch.clone, batch)
+    )
+    return sparing
+
+
+def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, settings: Settings) -> None:
+    with users_code("running the model on the data"):
+        outputs = adapter.forward(model, example)
+        divergence = adapter.divergence(outputs, outputs)
+    if not divergence.isfinite().all():
+        raise AmcError("the original's outputs are not finite on the first two samples")
+    if settings.error in ("top1", "top5") and not adapter.is_logits(outputs):
+        raise AmcError(f"the {settings.error} error needs a model whose outputs are class scores")
+
+
+@torch.enable_grad()
+def _differentiable(adapter: Adapter, model: nn.Module, example: Any, settings: Settings) -> bool:
+    outputs = adapter.forward(model.requires_grad_(), example)
+    sums = [leaf.sum() for leaf in tree_leaves(outputs) if getattr(leaf, "requires_grad", False)]
+    if not sums and settings.recover:
+        raise AmcError(
+            "recovery needs gradients, and the model's outputs have none: "
+            "take no_grad or detach out of its forward, or use --no-recover"
+        )
+    try:
+        torch.autograd.backward(sums)
+    except RuntimeError:
+        return False
+    finally:
+        model.requires_grad_(False).zero_grad()
+    return bool(sums)

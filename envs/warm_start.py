@@ -14,7 +14,7 @@ REACH = 4.0
 
 
 class AroundSensitivity(gymnasium.ActionWrapper[Observation, Action, Action]):
-    """Actions become corrections to the sensitivity rule, in [-1, 1]; all zeros follows the rule.
+    """Actions become corrections to the sensitivity rule, in [-1, 1]; 0 is the rule's own choice.
 
     The rule cuts every group down to the same price, in estimated error per FLOP. Action `a` cuts
     the current group to `REACH ** a` times the price of the later ones, which is set so that the

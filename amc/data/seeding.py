@@ -20,7 +20,9 @@ def seeded(seed: int) -> Iterator[None]:
     """Seed the global CPU generators of Python, NumPy and torch, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        # `torch.manual_seed`, which agents and users' code call, also reseeds every GPU.
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices=gpus):
             reseed(seed)
             yield
     finally:

@@ -18,7 +18,7 @@ def distance(outputs: Any, reference: Any) -> Tensor:
     distances = []
     for a, b in zip(tree_leaves(outputs), tree_leaves(reference), strict=True):
         if isinstance(b, Tensor) and b.is_floating_point() and b.numel():
-            mean = b.mean()
-            a, b = (a - mean).flatten(), (b - mean).flatten()
-            distances.append(1 - (2 * a.dot(b) + 1e-20) / (a.dot(a) + b.dot(b) + 1e-20))
+            error, b = (a - b).flatten(), (b - b.mean()).flatten()
+            squared = error.dot(error)
+            distances.append(squared / (squared + 2 * (error + b).dot(b) + 1e-20))
     return torch.stack(distances).mean()

@@ -20,13 +20,15 @@ class Chunk:
 
     batch: Any
     reference: Any
-    moments: dict[str, Moments]
+    moments: list[Moments]
+    """What each batch norm received, in the order in which they ran."""
 
 
 class Evaluator:
     """Builds a candidate and recalibrates it in the same pass that gives its outputs."""
 
-    def __init__(self, pruner: Pruner, forward: Forward) -> None:
+    def __init__(self, pruner: Pruner, forward: Forward, chunk: int = CHUNK) -> None:
+        self.chunk = chunk
         self.pruner = pruner
         self.forward = forward
         self._norms = {layer.norm: layer.outputs for layer in pruner.graph.layers if layer.norm}
@@ -35,9 +37,9 @@ class Evaluator:
     def chunks(self, samples: Samples) -> list[Chunk]:
         """The samples, resident on the model's device."""
         model, chunks = self.pruner.model, []
-        for batch in samples.batches(CHUNK, next(model.parameters()).device):
-            moments: dict[str, Moments] = {}
-            with watch(model, self._norms, moments.__setitem__):
+        for batch in samples.batches(self.chunk, next(model.parameters()).device):
+            moments: list[Moments] = []
+            with watch(model, self._norms, lambda _, found: moments.append(found)):  # noqa: B023
                 chunks.append(Chunk(batch, self.forward(model, batch), moments))
         return chunks
 
@@ -68,5 +70,6 @@ class Evaluator:
 
     @torch.no_grad()
     def _run(self, model: nn.Module, norms: dict[str, Renorm], chunk: Chunk) -> Any:
-        with watch(model, norms, lambda name, found: norms[name].match(found, chunk.moments[name])):
+        wanted = iter(chunk.moments)
+        with watch(model, norms, lambda name, found: norms[name].match(found, next(wanted))):
             return self.forward(model, chunk.batch)

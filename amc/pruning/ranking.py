@@ -68,16 +68,15 @@ class _Block:
 
 
 def rank_by_surgeon(model: nn.Module, group: Group, statistics: Iterable[Statistics]) -> Order:
-    size = group.bundles.max() + 1
-    blocks = [block for s in statistics for block in _blocks(model, s, group)]
+    blocks, constant = _blocks(model, statistics, group)
 
     def mask(bundles: Ids) -> NDArray[np.bool_]:
-        chosen = np.zeros(size, bool)
+        chosen = np.zeros(len(constant), bool)
         chosen[bundles] = True
         return chosen
 
     def cheapest_first(blocks: list[_Block], bundles: Ids) -> tuple[Ids, float]:
-        costs = np.zeros(size)
+        costs = constant.copy()
         for block in blocks:
             if len(block.bundles):
                 costs[block.bundles] += np.nan_to_num(block.costs())
@@ -113,20 +112,29 @@ def rank_by_magnitude(model: nn.Module, group: Group, statistics: Iterable[Stati
     return Order(bundles, np.square(sums[bundles]).sum(0))
 
 
-def _blocks(model: nn.Module, statistics: Statistics, group: Group) -> Iterable[_Block]:
-    consumer = statistics.consumer
-    ours = np.isin(consumer.columns, group.bundles)
-    if not ours.any():
-        return
-    matrices = consumer.matrix(model.get_parameter(consumer.layer.weight))
-    for g in np.flatnonzero(ours.any(1)):
-        columns, H, G, W = consumer.columns[g], statistics.H[g], statistics.G[g], matrices[g]
-        i = np.flatnonzero(ours[g])
-        i = i[columns[i].argsort(kind="stable")]
-        bundles = np.unique(columns[i])
-        W = W[..., i].flatten(1)
-        W = torch.linalg.cholesky(G).mT @ W if G.dim() == 2 else G.sqrt()[:, None] * W
-        P = torch.cholesky_inverse(torch.linalg.cholesky(H)) if H.dim() == 2 else (1 / H).diag()
-        shape = len(bundles), len(i) // len(bundles)
-        W = W.reshape(-1, len(i)).mT.reshape(*shape, -1)
-        yield _Block(bundles, W, P[i][:, i].view(*shape, *shape))
+def _blocks(
+    model: nn.Module, statistics: Iterable[Statistics], group: Group
+) -> tuple[list[_Block], NDArray[np.float64]]:
+    """A block for each consumer's convolution group that reads `group`. Consumers too wide to be
+    refitted give a constant cost for each bundle instead."""
+    blocks, constant = [], np.zeros(group.bundles.max() + 1)
+    for s in statistics:
+        columns = s.consumer.columns
+        ours = np.isin(columns, group.bundles)
+        for g in np.flatnonzero(ours.any(1)):
+            H, G = s.H[g], s.G[g]
+            i = np.flatnonzero(ours[g])
+            i = i[columns[g, i].argsort(kind="stable")]
+            W = s.consumer.matrix(model.get_parameter(s.consumer.layer.weight))[g][..., i].flatten(
+                1
+            )
+            W = torch.linalg.cholesky(G).mT @ W if G.dim() == 2 else G.sqrt()[:, None] * W
+            W = W.reshape(-1, len(i)).mT
+            if H.dim() == 1:
+                np.add.at(constant, columns[g, i], (W.square().sum(1) * H[i]).cpu().numpy())
+                continue
+            bundles = np.unique(columns[g, i])
+            shape = len(bundles), len(i) // len(bundles)
+            P = torch.cholesky_inverse(torch.linalg.cholesky(H))[i][:, i]
+            blocks.append(_Block(bundles, W.reshape(*shape, -1), P.view(*shape, *shape)))
+    return blocks, constant

@@ -17,7 +17,6 @@ def refit(weight: Tensor, statistics: Statistics, kept: Mask) -> tuple[Tensor, T
     `kept` is (groups, columns). Both results hold every output of the groups that keep any
     column: (groups, outputs, taps, kept columns) and (groups, outputs).
     """
-    layer = statistics.consumer.layer
     matrices, shifts = [], []
     for W, H, mean, mask in zip(
         statistics.consumer.matrix(weight), statistics.H, statistics.mean, kept, strict=True
@@ -32,9 +31,7 @@ def refit(weight: Tensor, statistics: Statistics, kept: Mask) -> tuple[Tensor, T
             new = new + torch.cholesky_solve(lost, torch.linalg.cholesky(H_S[:, S])).mT.view_as(new)
         matrices.append(new)
         shifts.append((W @ mean - new @ mean[S]).sum(1))
-    # Each output of a transposed convolution meets only one tap in every stride of them.
-    overlap = layer.stride ** (weight.dim() - 2) if layer.kind == "transposed" else 1
-    return torch.stack(matrices), torch.stack(shifts) / overlap
+    return torch.stack(matrices), torch.stack(shifts) / statistics.spacing
 
 
 def add_to_output(model: nn.Module, layer: Layer, shift: Tensor) -> None:

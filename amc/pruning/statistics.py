@@ -17,9 +17,9 @@ Forward = Callable[[nn.Module, Any], Any]
 
 MAX_COLUMNS = 2560
 """The widest full covariance. Time grows with its cube, and the samples needed with its size."""
-ROWS_PER_COLUMN = 24
+ROWS_PER_COLUMN = 16
 MIN_ROWS = 8192
-DAMPING = 1e-3
+DAMPING = 1e-2
 SHRINKAGE = 0.1
 
 
@@ -62,7 +62,7 @@ class Moments:
             H += outer(mean)
         diagonal = H.diagonal(dim1=1, dim2=2) if self.full else H[:, 0]
         # Dead channels have zero or slightly negative variance: damp relative to the mean too.
-        floor = DAMPING**2 * diagonal.mean().clamp(min=1e-12)
+        floor = 1e-6 * diagonal.mean().clamp(min=1e-12)
         diagonal.clamp_(min=0).mul_(1 + shrinkage).add_(floor)
         return mean[:, 0], H if self.full else diagonal
 
@@ -128,6 +128,8 @@ class Statistics:
     """The inputs' covariance, damped. See `Moments.finish`."""
     G: Tensor
     """How much the model's outputs depend on the layer's: the gradients' second moment."""
+    spacing: int
+    """Each output meets one in this many taps: 1, except in a strided transposed convolution."""
 
 
 def consumers(model: nn.Module, layers: Iterable[Layer]) -> dict[Layer, Consumer]:
@@ -151,11 +153,14 @@ def calibrate(
     found = consumers(model, layers)
     inputs = {layer: Moments() for layer in found}
     gradients = {layer: Moments() for layer in found}
+    spacings = {}
     handle = torch.zeros((), requires_grad=True)
 
     def visit(call: Call) -> Tensor:
         consumer, output = found[call.layer], call.run()
         quota = math.ceil(max(MIN_ROWS, ROWS_PER_COLUMN * consumer.columns.shape[1]) / total)
+        if call.layer.kind == "transposed":
+            spacings[call.layer] = math.prod(call.per_axis("stride", 1))
         with torch.no_grad():
             rows = _input_rows(consumer, call, output, quota, generator)
             inputs[call.layer].add(consumer.by_group(rows))
@@ -190,25 +195,33 @@ def calibrate(
             _, G = gradients.pop(layer).finish(centred=False, shrinkage=0.3)
         else:  # No gradient reaches the outputs from here, so every row counts the same.
             G = H.new_ones(layer.groups, len(layer.outputs) // layer.groups)
-        statistics[layer] = Statistics(consumer, mean * centred, H, G)
+        statistics[layer] = Statistics(consumer, mean * centred, H, G, spacings.get(layer, 1))
     return statistics
 
 
 def _input_rows(
     consumer: Consumer, call: Call, output: Tensor, quota: int, generator: torch.Generator
 ) -> Tensor:
+    x = call.arguments["input"]
     if call.unpooled is not None and consumer.taps == 1:
         # A classifier sees one row an image, too few to tell what is redundant. It is linear,
         # so it may as well have run at each position before the pooling.
-        rows = call.unpooled.movedim(1, -1).flatten(0, -2)
+        rows = _stress_means(call.unpooled).movedim(1, -1).flatten(0, -2)
+    elif call.layer.kind == "linear":
+        rows = call.rows(x).unflatten(1, (-1, consumer.taps)).mT.flatten(0, 1)
     elif consumer.unfolded:
         positions = output.numel() // len(call.layer.outputs)
-        return call.patches(pick(positions, quota, generator))
+        return call.patches(_stress_means(x), pick(positions, quota, generator))
     else:
-        rows = call.rows(call.arguments["input"])
-        if call.layer.kind == "linear":
-            rows = rows.unflatten(1, (-1, consumer.taps)).mT.flatten(0, 1)
+        rows = call.rows(_stress_means(x))
     return rows[pick(len(rows), quota, generator)]
+
+
+def _stress_means(x: Tensor) -> Tensor:
+    """Double what sets each sample's average apart: an error that all its positions share
+    survives the pooling that averages the others away."""
+    means = x.mean(tuple(range(2, x.dim())), keepdim=True)
+    return x + (means - means.mean(0))
 
 
 def _project(outputs: Any, generator: torch.Generator) -> Tensor | int:

@@ -20,7 +20,8 @@ CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 OPERATORS = {*CONVOLUTIONS, *TRANSPOSED, F.linear}
 POOLS = {F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d, F.avg_pool2d}
-POOLS |= {torch.mean, Tensor.mean}
+MEANS = {torch.mean, Tensor.mean}
+POOLS |= MEANS
 ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation")
 
 
@@ -39,21 +40,20 @@ class Call:
         channels_last = tensor if self.layer.kind == "linear" else tensor.movedim(1, -1)
         return channels_last.flatten(0, -2)
 
-    def patches(self, positions: Tensor) -> Tensor:
-        """The patches behind the given rows of the output, as (positions, channels × kernel)."""
-        x, kernel = self.arguments["input"], self.arguments["weight"].shape[2:]
-        if self.layer.kind == "linear":
-            return self.rows(x)[positions]
+    def per_axis(self, name: str, default: int) -> list[int]:
+        """A convolution's argument, with a value for each axis of the kernel."""
+        axes = self.arguments["weight"].dim() - 2
+        return np.broadcast_to(self.arguments.get(name, default), axes).tolist()
 
-        def per_axis(name: str, default: int) -> list[int]:
-            return np.broadcast_to(self.arguments.get(name, default), len(kernel)).tolist()
-
-        strides, dilations = per_axis("stride", 1), per_axis("dilation", 1)
+    def patches(self, x: Tensor, positions: Tensor) -> Tensor:
+        """What a convolution reads of `x` for those rows of its output: (positions, columns)."""
+        kernel = self.arguments["weight"].shape[2:]
+        strides, dilations = self.per_axis("stride", 1), self.per_axis("dilation", 1)
         reaches = [d * (k - 1) for d, k in zip(dilations, kernel, strict=True)]
         if isinstance(padding := self.arguments.get("padding"), str):
             totals = [reach * (padding == "same") for reach in reaches]
         else:
-            totals = [2 * side for side in per_axis("padding", 0)]
+            totals = [2 * side for side in self.per_axis("padding", 0)]
         if any(totals):
             x = F.pad(x, [side for t in reversed(totals) for side in (t // 2, t - t // 2)])
         x = x.movedim(1, -1)
@@ -76,7 +76,7 @@ class Tap(TorchFunctionMode):
         super().__init__()
         self.layers = {id(model.get_parameter(layer.weight)): layer for layer in layers}
         self.visit = visit
-        self.pooled: tuple[Tensor, Tensor] | None = None
+        self.pooled: tuple[Tensor, Tensor, int] | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -88,16 +88,26 @@ class Tap(TorchFunctionMode):
                 unpooled = self._unpooled(arguments["input"])
                 return self.visit(Call(layer, lambda: func(*args, **kwargs), arguments, unpooled))
         output = func(*args, **kwargs)
-        if func in POOLS and args and args[0].dim() > 2 and output.shape[:2] == args[0].shape[:2]:
-            self.pooled = args[0], output
+        if func in POOLS and args and _pools_positions(func, args, kwargs):
+            self.pooled = args[0], output, args[0]._version + output._version
         return output
 
     def _unpooled(self, x: Tensor) -> Tensor | None:
         if self.pooled is None:
             return None
-        before, after = self.pooled
-        same = x.data_ptr() == after.data_ptr() and x.shape[:2] == after.shape[:2]
-        return before if same and after.numel() == after.shape[:2].numel() else None
+        before, after, version = self.pooled
+        same = x.data_ptr() == after.data_ptr() and x.shape[:2] == before.shape[:2]
+        untouched = before._version + after._version == version
+        return before if same and untouched and after.numel() == x.shape[:2].numel() else None
+
+
+def _pools_positions(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether an average is over the positions of a map (samples, channels, ...)."""
+    rank = args[0].dim()
+    if func not in MEANS or rank < 3:
+        return rank > 2
+    over = args[1] if len(args) > 1 else kwargs.get("dim")
+    return over is not None and {int(axis) % rank for axis in np.ravel(over)} == {*range(2, rank)}
 
 
 def pick(total: int, count: int, generator: torch.Generator) -> Tensor:

@@ -1,7 +1,6 @@
 """Recovery: train the pruned model to follow the original, inside as well as at its outputs."""
 
 import copy
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -37,6 +36,7 @@ def distil(
     samples: Samples,
     schedule: Iterable[float],
     seed: int,
+    size: int = CHUNK,
 ) -> nn.Module:
     """A trained copy of `pruned`. `schedule` gives, for each step, the share that is done.
 
@@ -68,7 +68,7 @@ def distil(
 
     generator = torch.Generator().manual_seed(seed)
     small = _takes_small_images(teacher, forward, samples[:2].batch(device), generator)
-    batches = _shuffled(samples, device, generator)
+    batches = _shuffled(samples, size, device, generator)
     for step, done in enumerate(schedule, 1):
         batch = augment(next(batches), small and done < SMALL_UNTIL, generator)
         with torch.no_grad():
@@ -80,10 +80,12 @@ def distil(
     return student.requires_grad_(False)
 
 
-def _shuffled(samples: Samples, device: torch.device, generator: torch.Generator) -> Iterator[Any]:
-    for _ in itertools.count():
+def _shuffled(
+    samples: Samples, size: int, device: torch.device, generator: torch.Generator
+) -> Iterator[Any]:
+    while True:
         order = torch.randperm(len(samples), generator=generator)
-        yield from samples[order[: len(order) // CHUNK * CHUNK]].batches(CHUNK, device)
+        yield from samples[order[: len(order) // size * size]].batches(size, device)
 
 
 def _takes_small_images(

@@ -33,7 +33,7 @@ class _Frame:
         step = step * self.scale
         if self.consumer is not None and self.basis is not None:
             step = self.consumer.weight(step @ self.basis.mT, self.parameter.shape)
-        self.parameter += step
+        self.parameter.add_(step)
 
 
 class WhitenedAdam:
