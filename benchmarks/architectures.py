@@ -136,7 +136,7 @@ def wiring(model: nn.Module, inputs: Tensor) -> Row:
     pruned = graph.slice(model, random_keep(graph, seed=0)[1])
     return {
         "groups": len(graph.groups),
-        "floor": narrowest / full,
+        "floor": float(narrowest / full),
         "trace_seconds": round(seconds, 1),
         "frozen": dict(Counter(graph.frozen.values())),
         "discrepancy": discrepancy(model, pruned, inputs),
@@ -224,6 +224,8 @@ def table(results: Row) -> str:
     text = INTRODUCTION.format(**{p.replace("-", "_"): version(p) for p in LIBRARIES})
     for title, names in (("Named architectures", NAMED), ("A random draw", results["draw"])):
         rows = {name: results["rows"][name] for name in names if name in results["rows"]}
+        if not rows:
+            continue
         counts = [Counter(row[who]["status"] for row in rows.values()) for who in PRUNERS]
         ours, theirs = (", ".join(f"{n} {s}" for s, n in c.most_common()) for c in counts)
         text += f"\n## {title}\n\nAMC: {ours}. Torch-Pruning: {theirs}.\n\n"
@@ -255,7 +257,8 @@ rules were developed with these models at hand; the draw was fixed before any of
 - **Torch-Pruning** removes 30% of the channels of every layer but the classifiers, by magnitude.
   It gets no settings for particular models; its `num_heads`, `channel_groups` and
   `customized_pruners` options exist to mend some of these failures by hand. *ok* means that the
-  result runs in both modes and passes the same oracle; *wrong*, that it runs and does not.
+  result runs in both modes and passes the same oracle; *wrong*, that it runs and does not;
+  *timed out*, that it had no result after a minute.
 - **The oracle** is the original with the removed channels' outgoing weights zeroed, in float64; see
   [tracing](tracing.md#how-it-is-tested).
 - **Floor** is the lowest budget that AMC can reach.

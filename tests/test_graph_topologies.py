@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 from networks import NETWORKS, conv_bn, shuffle
 from oracle import discrepancy, random_keep, randomize
 from torch import nn
@@ -40,7 +41,7 @@ def around(middle, width=16, after=None, **attributes):
     return Net(lambda m, x: m.z(middle(m, m.a(x).tanh())), **ends, **attributes)
 
 
-def check(model, shape=(3, 4, 4), train=False):
+def check(model, shape=(3, 4, 4), train=False, seeds=6):
     """Trace, and test random policies and the narrowest against the oracle and the counter."""
     inputs = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).double()
     randomize(model, inputs)
@@ -52,7 +53,7 @@ def check(model, shape=(3, 4, 4), train=False):
     narrowest = np.zeros(graph.bundles, bool)
     for group in graph.groups:
         narrowest[group.bundles[:, -group.widths[0] // len(group.bundles) :]] = True
-    policies = [random_keep(graph, seed) for seed in range(6)]
+    policies = [random_keep(graph, seed) for seed in range(seeds)]
     for widths, keep in [*policies, ([group.widths[0] for group in graph.groups], narrowest)]:
         pruned = graph.slice(model.train(train), keep)
         assert discrepancy(model, pruned, inputs) < 1e-9
@@ -392,5 +393,28 @@ def test_shufflenet_v2_stage():
 @pytest.mark.parametrize("name", NETWORKS)
 def test_published_blocks(name):
     graph = check(NETWORKS[name](), (3, 16, 16))
+    narrowest, full = FlopsCost(graph)([[g.widths[end] for g in graph.groups] for end in (0, -1)])
+    assert narrowest < 0.3 * full
+
+
+def timm_blocks():
+    """MixNet's uneven splits, GhostNet's cheap half and ResNeSt's split attention."""
+    mixed = timm.layers.MixedConv2d(16, 22, [1, 3, 5])
+    ghost = timm.models.ghostnet.GhostModule(22, 31)
+    attention = timm.layers.SplitAttn(16, 16)
+    return nn.Sequential(conv(3, 16), mixed, ghost, conv(31, 16), attention, conv(16, 2))
+
+
+LIBRARY = {
+    "timm_blocks": timm_blocks,
+    "squeezenet": lambda: torchvision.models.squeezenet1_1(num_classes=10),
+    "convnext": lambda: timm.create_model("convnext_atto", depths=(1, 1, 1, 1), num_classes=10),
+    "mobilenet_v3": lambda: timm.create_model("mobilenetv3_small_050", num_classes=10),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_library_architectures(name):
+    graph = check(LIBRARY[name](), (3, 32, 32), seeds=1)
     narrowest, full = FlopsCost(graph)([[g.widths[end] for g in graph.groups] for end in (0, -1)])
     assert narrowest < 0.3 * full
