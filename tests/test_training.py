@@ -1,0 +1,114 @@
+"""Recovery: augmentation, the optimiser and the distillation loop."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from amc.data import Samples
+from amc.envs.allocation import sensitivity
+from amc.envs.preparation import prepare_for_env
+from amc.training.augment import augment
+from amc.training.distil import distil
+from amc.training.optimizer import WhitenedAdam
+
+
+def augmented(batch, small=False):
+    return augment(batch, small, torch.Generator().manual_seed(0))
+
+
+def placement(cut, image):
+    """Where `cut` lies in `image` and whether it is mirrored; None if it is no part of it."""
+    windows = image.unfold(1, cut.shape[1], 1).unfold(2, cut.shape[2], 1).movedim(0, 2)
+    for flipped in (False, True):
+        found = (windows == (cut.flip(-1) if flipped else cut)).flatten(2).all(2).nonzero()
+        if len(found):
+            return *found[0].tolist(), flipped
+    return None
+
+
+@pytest.mark.parametrize(("channels", "flips"), [(3, {False, True}), (1, {False})])
+def test_images_are_shifted_and_only_colour_ones_are_flipped(channels, flips):
+    images = torch.arange(16.0 * channels * 256).view(16, channels, 16, 16)
+    cuts = augmented(images)
+    assert cuts.shape == images.shape
+    found = [placement(cut[:, 4:-4, 4:-4], image) for cut, image in zip(cuts, images, strict=True)]
+    assert None not in found and len(set(found)) > 4
+    assert {flipped for *_, flipped in found} == flips
+
+
+def test_the_images_of_one_sample_move_together_and_nothing_else_moves(tiny_images):
+    batch = {"left": tiny_images, "right": tiny_images + 1, "label": torch.arange(256)}
+    found = augmented(batch)
+    assert not torch.equal(found["left"], tiny_images)
+    assert torch.equal(found["right"], found["left"] + 1)
+    assert torch.equal(found["label"], batch["label"])
+
+
+@pytest.mark.parametrize(
+    "batch", [torch.rand(4, 9), torch.rand(4, 2, 32), [torch.rand(4, 3, n, n) for n in (16, 8)]]
+)
+def test_other_inputs_are_left_as_they_are(batch):
+    torch.testing.assert_close(augmented(batch), batch, rtol=0, atol=0)
+
+
+def test_only_large_images_are_cut_smaller():
+    assert 100 < augmented(torch.zeros(1, 3, 224, 224), small=True).shape[-1] < 224
+    assert augmented(torch.zeros(1, 3, 32, 32), small=True).shape[-1] == 32
+
+
+def losses_while_fitting(scale):
+    """A last layer starts at half its weights. Its inputs are correlated, and `scale` in size."""
+    torch.manual_seed(0)
+    inputs = torch.randn(128, 16)
+    teacher = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)).requires_grad_(False)
+    teacher[0].weight.add_(teacher[0].weight[0].clone()).mul_(scale)
+    teacher[0].bias.mul_(scale)
+    teacher[1].weight.div_(scale)
+    problem = prepare_for_env(teacher, inputs, device="cpu")
+    pruner, student = problem.evaluator.pruner, copy.deepcopy(teacher)
+    student[1].weight.mul_(0.5).requires_grad_()
+    optimizer = WhitenedAdam(student, pruner.statistics.values(), pruner.keep(problem.full))
+    losses = []
+    for rate in torch.linspace(0.2, 0, 80).tolist():
+        losses.append(F.mse_loss(student(inputs), teacher(inputs)))
+        losses[-1].backward()
+        optimizer.step(rate)
+    assert torch.equal(student[0].weight, teacher[0].weight)
+    return torch.stack(losses).detach()
+
+
+def test_the_optimiser_converges_at_one_rate_whatever_the_scale_of_the_inputs():
+    small, large = losses_while_fitting(0.01), losses_while_fitting(100)
+    assert small[-1] < 0.01 * small[0]
+    torch.testing.assert_close(small / small[0], large / large[0], rtol=0, atol=0.01)
+
+
+def distilled(model, inputs, steps):
+    """The pruned model, and a trained copy."""
+    problem = prepare_for_env(model, inputs, flops=0.3, device="cpu")
+    pruner, widths = problem.evaluator.pruner, sensitivity(problem)
+    pruned, forward = problem.build(widths), problem.subject.adapter.forward
+    before = copy.deepcopy([pruner.model.state_dict(), pruned.state_dict()])
+    schedule = [step / steps for step in range(steps)]
+    keep, samples = pruner.keep(widths), Samples.of(inputs)
+    trained = distil(pruned, pruner, keep, forward, F.mse_loss, samples, schedule, 0)
+    after = [pruner.model.state_dict(), pruned.state_dict()]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    return pruned, trained
+
+
+def test_distillation_follows_the_original_better_on_unseen_images(tiny_net, tiny_images):
+    seen, unseen = tiny_images.split(128)
+    models = distilled(tiny_net, seen, 100)
+    before, after = (F.mse_loss(model(unseen), tiny_net(unseen)) for model in models)
+    assert after < 0.8 * before
+
+
+def test_a_model_that_takes_only_one_large_size_is_trained_at_that_size():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 8, 32, 32), nn.ReLU(), nn.Flatten(), nn.Linear(128, 4))
+    pruned, trained = distilled(model, torch.randn(64, 1, 128, 128), 2)
+    assert not torch.equal(trained[-1].weight, pruned[-1].weight)
