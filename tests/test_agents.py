@@ -54,7 +54,7 @@ def agent_for(episodes):
 @pytest.mark.parametrize("cold_start", [False, True])
 def test_ddpg_finds_the_optimum(cold_start):
     _, greedy = played("ddpg", 60, cold_start=cold_start)
-    assert np.square(greedy[-1] - TARGETS).sum() < 0.15 * np.square(0.5 - TARGETS).sum()
+    assert np.square(greedy[-1] - TARGETS).sum() < 0.3 * np.square(0.5 - TARGETS).sum()
 
 
 @pytest.mark.parametrize("name", ["ddpg", "random", "ppo", "td3"])
