@@ -1,0 +1,305 @@
+"""Statistics, ranking, refit and recalibration, against the same sums done the slow way."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from networks import conv_bn
+from oracle import fit_statistics
+from test_graph_topologies import PRUNED_THROUGH, Net, around, conv
+from torch import nn
+from torch.nn import functional as F
+
+from amc.data import Samples
+from amc.graph import trace
+from amc.pruning import statistics as calibration
+from amc.pruning.distance import distance
+from amc.pruning.evaluator import Evaluator
+from amc.pruning.pruner import Pruner
+from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
+from amc.pruning.refit import refit
+from amc.pruning.statistics import Moments, calibrate
+from amc.pruning.tap import Tap
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def forward(model, batch):
+    return model(batch)
+
+
+def graph_of(model, inputs):
+    return trace(model.eval().requires_grad_(False), forward, inputs[:2])
+
+
+def pruner_for(model, inputs):
+    graph, batches = graph_of(model, inputs), inputs.split(8)
+    generator = torch.Generator().manual_seed(0)
+    found = calibrate(model, graph.layers, forward, batches, len(batches), 2, generator)
+    orders = [rank_by_surgeon(model, group, found.values()) for group in graph.groups]
+    return Pruner(model, graph, found, orders)
+
+
+def calls_of(model, inputs):
+    calls = []
+    with Tap(model, graph_of(model, inputs).layers, lambda call: calls.append(call) or call.run()):
+        model(inputs)
+    return calls
+
+
+def relative_error(found, expected):
+    return float((found - expected).square().mean() / expected.var())
+
+
+CONVOLUTIONS = {
+    "stride": lambda: nn.Conv2d(4, 6, 3, 2, 1),
+    "dilation": lambda: nn.Conv2d(4, 6, 3, padding=2, dilation=2),
+    "unequal_axes": lambda: nn.Conv2d(4, 6, (1, 3), (2, 1), (0, 2), (1, 2)),
+    "same": lambda: nn.Conv2d(4, 6, (2, 3), padding="same", dilation=(3, 1)),
+    "valid": lambda: nn.Conv2d(4, 6, 3, padding="valid"),
+    "reflect": lambda: nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect"),
+    "grouped": lambda: nn.Conv2d(4, 6, 3, padding=1, groups=2),
+    "1d": lambda: nn.Conv1d(4, 6, 5, 3, 2),
+    "3d": lambda: nn.Conv3d(4, 6, (1, 2, 3), (1, 2, 1), 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_is_its_weight_times_its_patches(name):
+    layer = CONVOLUTIONS[name]()
+    inputs = torch.randn(2, 4, *(9, 8, 5)[: len(layer.kernel_size)])
+    (call,) = calls_of(nn.Sequential(layer), inputs)
+    expected = layer(inputs).movedim(1, -1).flatten(0, -2)
+    positions = torch.randperm(len(expected))
+    weight = torch.block_diag(*layer.weight.flatten(1).chunk(layer.groups))
+    found = F.linear(call.patches(call.arguments["input"], positions), weight, layer.bias)
+    torch.testing.assert_close(found, expected[positions])
+
+
+@pytest.mark.parametrize(
+    ("pool", "seen_through"),
+    [
+        (lambda x: F.adaptive_avg_pool2d(x, 1).flatten(1), True),
+        (lambda x: x.mean((2, 3)), True),
+        (lambda x: x.amax((2, 3)), False),
+        (lambda x: x.mean((2, 3)).relu(), False),
+        (lambda x: x.mean((2, 3)).relu_(), False),
+        (lambda x: x.flatten(2).mT.mean(1), None),
+    ],
+    ids=["adaptive", "mean", "max", "activation", "in_place", "as_many_tokens_as_channels"],
+)
+def test_a_map_stands_in_for_a_classifiers_input_only_if_it_averages_to_it(pool, seen_through):
+    model = Net(lambda m, x: m.z(pool(m.a(x))), a=conv(3, 16), z=nn.Linear(16, 4))
+    call = calls_of(model, torch.randn(2, 3, 4, 4))[-1]
+    assert seen_through in (None, call.unpooled is not None)
+    if call.unpooled is not None:
+        torch.testing.assert_close(call.unpooled.flatten(2).mean(2), call.arguments["input"])
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize("wide", [False, True])
+def test_streamed_moments_are_those_of_all_the_rows(centred, wide, monkeypatch):
+    monkeypatch.setattr(calibration, "MAX_COLUMNS", 4 if wide else 5)
+    rows = torch.randn(2, 300, 5) @ torch.randn(5, 5) + 1000  # where plain sums cancel in fp32
+    moments = Moments()
+    for part in rows.split([7, 200, 93], 1):
+        moments.add(part)
+    for x, mean, H in zip(rows.double(), *moments.finish(centred, shrinkage=0), strict=True):
+        expected = torch.cov(x.T, correction=0) if centred else x.T @ x / len(x)
+        expected = expected.diagonal() if wide else expected
+        torch.testing.assert_close(mean, x.mean(0).float())
+        torch.testing.assert_close(H, expected.float(), rtol=1e-3, atol=1e-3)
+
+
+def made_up_statistics(model, inputs):
+    """Calibration's, with exact covariances of our own in place of its estimates."""
+
+    def covariance(like):
+        size = like.shape[-1]
+        return torch.cov((torch.randn(size, size) @ torch.randn(size, 4 * size)).double())[None]
+
+    pruner = pruner_for(model, inputs)
+    found = [replace(s, H=covariance(s.H), G=covariance(s.G)) for s in pruner.statistics.values()]
+    model.double()
+    return pruner.graph, found[1:]
+
+
+def error_after_least_squares(model, statistics, kept_bundles):
+    total = 0
+    for s in statistics:
+        root, W = torch.linalg.cholesky(s.H[0]), model.get_parameter(s.consumer.layer.weight)
+        kept = np.isin(s.consumer.layer.inputs, kept_bundles).repeat(W[0, 0].numel())
+        x, y = root[kept].T, root.T @ W.flatten(1).T
+        residual = y - x @ torch.linalg.lstsq(x, y).solution
+        total += float(torch.trace(residual @ s.G[0] @ residual.T))
+    return total
+
+
+def ranked_fork(width):
+    """One group that a 1×1 and a 2×2 convolution both read."""
+    layers = {"a": conv(3, width), "y": conv(width, 3), "z": conv(width, 4, 2)}
+    model = Net(lambda m, x: (m.y(x := m.a(x)), m.z(x)), **layers)
+    graph, statistics = made_up_statistics(model, torch.randn(16, 3, 4, 4))
+    (group,) = graph.groups
+    return model, group, statistics, rank_by_surgeon(model, group, statistics)
+
+
+def test_the_ranking_is_greedy_least_squares():
+    model, group, statistics, order = ranked_fork(10)
+    left, removed = set(group.bundles[0]), []
+    while left:
+        errors = {b: error_after_least_squares(model, statistics, [*left - {b}]) for b in left}
+        removed.append(min(errors, key=errors.get))
+        left.remove(removed[-1])
+    assert order.bundles[0].tolist() == removed[::-1]
+
+
+def test_a_wide_groups_losses_are_the_errors_of_its_prefixes():
+    model, group, statistics, order = ranked_fork(72)
+    assert sorted(order.bundles[0]) == sorted(group.bundles[0])
+    for width in (1, 8, 40, 71):
+        expected = error_after_least_squares(model, statistics, order.bundles[0, :width])
+        assert order.loss(width) == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_papers_ranking_is_by_outgoing_weights():
+    model, group, statistics, _ = ranked_fork(10)
+    sums = sum(layer.weight.abs().sum((0, 2, 3)) for layer in (model.y, model.z))
+    order = rank_by_magnitude(model, group, statistics)
+    assert order.bundles[0].tolist() == group.producer.outputs[(-sums).argsort()].tolist()
+
+
+def test_the_refit_is_least_squares_with_an_intercept():
+    model = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 5))
+    _, (statistics,) = made_up_statistics(model, torch.randn(16, 3))
+    x = (torch.randn(100, 8) @ torch.randn(8, 8) + torch.randn(8)).double()
+    statistics = replace(statistics, mean=x.mean(0)[None], H=torch.cov(x.T)[None])
+    kept = np.array([1, 0, 1, 1, 0, 0, 1, 0], bool)
+    weight, shift = refit(model[1].weight, statistics, kept[None])
+    best = torch.linalg.lstsq(F.pad(x[:, kept], (0, 1), value=1), x @ model[1].weight.T).solution
+    torch.testing.assert_close(weight.squeeze(), best[:-1].T)
+    torch.testing.assert_close(shift.squeeze(), best[-1])
+
+
+READERS = {
+    "1x1": lambda: [nn.Conv2d(8, 6, 1)],
+    "3x3": lambda: [nn.Conv2d(8, 6, 3)],
+    "into_batch_norm": lambda: [nn.Conv2d(8, 6, 3, bias=False), nn.BatchNorm2d(6)],
+    "no_bias": lambda: [nn.Conv2d(8, 6, 3, padding=1, bias=False)],
+    "grouped": lambda: [nn.Conv2d(8, 6, 3, groups=2)],
+    "transposed": lambda: [nn.ConvTranspose2d(8, 6, 2, 2)],
+    "transposed_along_one_axis": lambda: [nn.ConvTranspose2d(8, 6, (2, 1), (2, 1))],
+    "grouped_transposed": lambda: [nn.ConvTranspose2d(8, 6, 2, 2, groups=2)],
+    "flatten": lambda: [nn.Flatten(), nn.Linear(8 * 16, 6)],
+    "pool": lambda: [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 6)],
+}
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["", "very_wide"])
+@pytest.mark.parametrize("name", READERS)
+def test_duplicated_channels_go_at_no_loss(name, wide, monkeypatch):
+    if wide:
+        monkeypatch.setattr(calibration, "MAX_COLUMNS", 8)
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), *READERS[name]()).requires_grad_(False)
+    first, has_intercept = model[0], name != "no_bias" and "transposed" not in name
+    nn.init.orthogonal_(first.weight)
+    first.weight[[1, 7]] = first.weight[[2, 4]]
+    first.bias[[1, 7]] = first.bias[[2, 4]] + 2 * has_intercept
+    pruned = pruner_for(model, torch.randn(512 if name == "flatten" else 128, 8, 4, 4)).build([6])
+    fresh = torch.randn(64, 8, 4, 4)
+    assert pruned[0].out_channels == 6
+    assert relative_error(pruned(fresh), model(fresh)) < 5e-3
+
+
+def test_a_constant_channel_is_not_traded_for_a_checkerboard():
+    model = nn.Sequential(conv(8, 8), nn.ConvTranspose2d(8, 6, 2, 2)).requires_grad_(False)
+    first, inputs = model[0], torch.randn(64, 8, 4, 4)
+    first.weight[0], first.bias[0] = 0, 3
+    first.weight[1], first.bias[1] = first.weight[2], first.bias[2]
+    assert relative_error(pruner_for(model, inputs).build([7])(inputs), model(inputs)) < 5e-3
+
+
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+def test_dead_and_constant_channels_go_at_no_loss(covariance, monkeypatch):
+    if covariance == "diagonal":
+        monkeypatch.setattr(calibration, "MAX_COLUMNS", 4)
+    model = nn.Sequential(conv(8, 8), nn.ReLU(), nn.Conv2d(8, 6, 3)).requires_grad_(False)
+    model[0].weight[[0, 3, 5]] = 0
+    model[0].bias[[0, 3, 5]] = torch.tensor([-1.0, 0.0, 30.0])
+    inputs = torch.randn(64, 8, 4, 4)
+    assert relative_error(pruner_for(model, inputs).build([5])(inputs), model(inputs)) < 1e-6
+
+
+def test_a_layer_that_is_wholly_dead_can_be_pruned():
+    inputs = torch.randn(16, 3, 4, 4)
+    model = around(nn.Sequential(conv(16, 16), nn.ReLU())).requires_grad_(False)
+    model.b[0].bias.fill_(-100)
+    torch.testing.assert_close(pruner_for(model, inputs).build([2, 2])(inputs), model(inputs))
+
+
+def evaluator_for(model, inputs):
+    evaluator = Evaluator(pruner_for(model, inputs), forward)
+    return evaluator, evaluator.chunks(Samples.of(inputs))
+
+
+@pytest.mark.parametrize("name", ["residual", "nested_concatenation", "module_used_twice"])
+def test_full_widths_give_the_original_even_on_unfamiliar_samples(name):
+    inputs = torch.randn(24, 3, 4, 4)
+    model = fit_statistics(PRUNED_THROUGH[name](), 3 * inputs + 1)
+    evaluator, chunks = evaluator_for(model, inputs)
+    full = [group.widths[-1] for group in evaluator.pruner.graph.groups]
+    for found in torch.cat(evaluator.outputs(full, chunks)), evaluator.finish(full, chunks)(inputs):
+        torch.testing.assert_close(found, model(inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def chain():
+    inputs = torch.randn(32, 3, 8, 8)
+    model = nn.Sequential(conv_bn(3, 16, 3), conv_bn(16, 8, 3, relu=False))
+    return fit_statistics(model, 2 * inputs + 1), inputs
+
+
+def test_recalibration_restores_the_originals_moments(chain):
+    model, inputs = chain
+    evaluator, chunks = evaluator_for(model, inputs)
+
+    def mismatch(outputs, inputs):
+        found, wanted = (
+            torch.stack(torch.std_mean(y, (0, 2, 3))) for y in (outputs, model(inputs))
+        )
+        return (found - wanted).abs().max()
+
+    assert mismatch(evaluator.pruner.build([6])(inputs), inputs) > 0.03
+    assert mismatch(evaluator.finish([6], chunks)(inputs), inputs) < 0.003
+    for outputs, chunk in zip(evaluator.outputs([6], chunks), chunks, strict=True):
+        assert mismatch(outputs, chunk.batch) < 1e-3
+
+
+def test_a_candidate_does_not_depend_on_those_before_it(chain):
+    model, inputs = chain
+    evaluator, chunks = evaluator_for(model, inputs)
+    original, first = model(inputs), evaluator.outputs([6], chunks)
+    for width in (2, 6, 12):
+        evaluator.finish([width], chunks)[1][0].weight.zero_()
+    torch.testing.assert_close(evaluator.outputs([6], chunks[::-1])[::-1], first, rtol=0, atol=0)
+    assert torch.equal(model(inputs), original)
+
+
+def test_the_distance_at_equal_spread_is_one_minus_the_correlation():
+    a, b = torch.randn(2, 50, 20)
+    a, b = ((x - x.mean()) / x.std() + 5 for x in (a + b, b))
+    expected = 1 - torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1]
+    torch.testing.assert_close(distance(a, b), expected)
+    others = [None, torch.arange(3)]
+    torch.testing.assert_close(distance([a, b, *others], [b, b, *others]), expected / 2)
+
+
+def test_the_distance_resolves_small_differences():
+    reference, noise = torch.randn(2, 50, 20)
+    assert float(distance(reference + 1e-4 * noise, reference)) == pytest.approx(0.5e-8, rel=0.2)
+    assert distance(torch.zeros(4, 2), torch.zeros(4, 2)) == 0
