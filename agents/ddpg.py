@@ -15,6 +15,7 @@ from amc.agents.buffer import EpisodeBuffer
 
 ACTOR_RATE, CRITIC_RATE = 3e-4, 3e-3
 SIGMA_START, SIGMA_END = 0.4, 0.2
+CAUTION = 0.5
 WARM_UP = 0.25
 """The share of the episodes that are played before learning starts."""
 WIDTH, BATCH, UPDATES = 64, 256, 12
@@ -66,6 +67,7 @@ class AmcDDPG(DDPG):
             train_freq=(1, "episode"),
             gradient_steps=UPDATES,
             replay_buffer_class=EpisodeBuffer,
+            replay_buffer_kwargs={"caution": 0.0 if cold_start else CAUTION},
             policy_kwargs={
                 "net_arch": [WIDTH, WIDTH],
                 "activation_fn": nn.SiLU,

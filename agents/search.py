@@ -37,14 +37,17 @@ def search(
     recorder = _Recorder(env)
     agent = _make(name, recorder, steps, episodes, seed, cold_start)
     agent.set_logger(Logger(None, []))  # or each `learn` would leave a temporary folder
-    greedy_after = {max(round(share * episodes), 1) for share in GREEDY_AT}
     for played in range(1, episodes + 1):
         if not recorder.outcomes:
             with torch.enable_grad():
                 agent.learn(steps, reset_num_timesteps=False)
         yield recorder.outcomes.pop(0)
-        if played in greedy_after:
+        if played in greedy_after(episodes):
             yield play_greedily(agent, env)
+
+
+def greedy_after(episodes: int) -> set[int]:
+    return {max(round(share * episodes), 1) for share in GREEDY_AT}
 
 
 def play_greedily(agent: BaseAlgorithm, env: Env) -> Outcome:

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from amc.data import Samples
 from amc.data.synthetic import STEPS
-from amc.envs.preparation import PROBES
 from amc.envs.subject import Subject
 from amc.errors import AmcError
 from amc.plan import CHUNK, Plan, default_effort, make_plan
@@ -58,7 +57,7 @@ class Pace(Progress):
             return make_plan(effort, len(subject.graph.groups), size, settings.episodes)
 
         self._plan = plan = plan_for(effort)
-        self._probes = len(PROBES) * len(subject.graph.groups)
+        self._probes = len(subject.graph.groups)
         if settings.time_limit is None:
             return plan
         tracing, sample = time.monotonic() - self.start, _time_a_sample(subject, samples)
@@ -66,7 +65,7 @@ class Pace(Progress):
         for step in range(64):
             self._plan = plan = plan_for(effort * 8 / 1.2**step)
             # In passes of one sample through the original.
-            preparing = 2 * STEPS * plan.synthetic + 2 * plan.calibration + 3 * plan.gradient
+            preparing = 4 * STEPS * plan.synthetic + 2 * plan.calibration + 3 * plan.gradient
             preparing += 2 * plan.reward + self._probes * plan.probe
             building = 5 * plan.selection + 4 * plan.renorm
             measuring = 4 * (plan.check if test is None else len(test)) + 2 * plan.selection + 100

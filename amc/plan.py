@@ -52,7 +52,7 @@ def default_effort(graph: ChannelGraph) -> float:
 
 def make_plan(effort: float, groups: int, samples: int | None, episodes: int | None) -> Plan:
     """The plan for so many `samples`; None means that they will be synthesised."""
-    synthetic = 0 if samples else max(64, int(min(256 * effort, 1024)) // CHUNK * CHUNK)
+    synthetic = 0 if samples else max(64, int(min(192 * effort, 1024)) // CHUNK * CHUNK)
     samples = samples or synthetic
     chunk = CHUNK * (4 if effort > 2.5 and samples >= 1024 else 1)
 
@@ -70,7 +70,7 @@ def make_plan(effort: float, groups: int, samples: int | None, episodes: int | N
         gradient=count(256, 2, min(calibration, 512)),
         renorm=count(128, 2, min(calibration, 256)),
         reward=reward,
-        probe=count(400 / groups, 1, min(reward, 64)),
+        probe=count(600 / groups, 1, min(reward, 64)),
         episode=count(8, 1, min(reward, 32)),
         selection=selection,
         check=check,

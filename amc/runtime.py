@@ -61,11 +61,11 @@ def set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
 
 
 def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
-    """Give `model` back the original's devices, types, frozen parameters and plain layout."""
+    """Give `model` back the original's device, frozen parameters and plain layout."""
     theirs = dict(original.named_parameters()) | dict(original.named_buffers())
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         like = theirs.get(name, tensor)
-        tensor.data = tensor.data.to(like).clone(memory_format=torch.contiguous_format)
+        tensor.data = tensor.data.to(like.device).clone(memory_format=torch.contiguous_format)
         tensor.requires_grad_(like.requires_grad).grad = None
     return model.eval()
 

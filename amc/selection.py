@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amc.agents.search import GREEDY_AT, Outcome, search
+from amc.agents.search import Outcome, greedy_after, search
 from amc.envs.allocation import sensitivity
 from amc.envs.preparation import ModelProblem
 from amc.envs.problem import Policy
@@ -34,7 +34,7 @@ def explore(
         settings.cold_start,
     )
     outcomes: list[Outcome] = []
-    for outcome in progress.track(played, "search", episodes + len(GREEDY_AT)):
+    for outcome in progress.track(played, "search", episodes + len(greedy_after(episodes))):
         outcomes.append(outcome)
         progress.status(f"best error {min(o.info['error'] for o in outcomes):.4f}")
         if time.monotonic() > deadline:

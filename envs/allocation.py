@@ -5,10 +5,10 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from amc.envs.problem import Policy, Problem
+from amc.envs.problem import Allocation, Policy
 
 
-def cuts(problem: Problem) -> tuple[Policy, NDArray[np.float64]]:
+def cuts(problem: Allocation) -> tuple[Policy, NDArray[np.float64]]:
     """Cut greedily by estimated error per unit of cost, from the whole model down to the floor.
 
     Returns the policy after each cut, and the *price* of reaching it: the highest such rate so far.
@@ -23,7 +23,7 @@ def cuts(problem: Problem) -> tuple[Policy, NDArray[np.float64]]:
         prices.append(rates[best])
 
 
-def spend(problem: Problem, policy: Policy) -> Policy:
+def spend(problem: Allocation, policy: Policy) -> Policy:
     """Give unspent budget back, step by step, to the decision that gains most for its cost."""
     while True:
         candidates, rates, costs = _moves(problem, policy, +1)
@@ -33,19 +33,19 @@ def spend(problem: Problem, policy: Policy) -> Policy:
         policy = candidates[np.nanargmax(rates)]
 
 
-def first_within(problem: Problem, policies: Policy) -> int:
+def first_within(problem: Allocation, policies: Policy) -> int:
     """The first of ever cheaper `policies` that meets the budget, or else the last."""
     found = bisect_left(policies, True, key=lambda policy: problem.cost(policy) <= problem.budget)
     return min(found, len(policies) - 1)
 
 
-def sensitivity(problem: Problem) -> Policy:
+def sensitivity(problem: Allocation) -> Policy:
     """Cut wherever it is estimated to hurt least, until the budget is met."""
     policies, _ = cuts(problem)
     return spend(problem, policies[first_within(problem, policies)])
 
 
-def uniform(problem: Problem) -> Policy:
+def uniform(problem: Allocation) -> Policy:
     """Keep the same fraction everywhere, as nearly as the legal widths allow."""
     fractions = np.linspace(1, 0, 1001)
     policies = np.stack([nearest(d.widths, fractions) for d in problem.decisions], 1)
@@ -58,7 +58,7 @@ def nearest(widths: NDArray[np.int64], kept: NDArray[np.float64] | float) -> NDA
 
 
 def _moves(
-    problem: Problem, policy: Policy, step: int
+    problem: Allocation, policy: Policy, step: int
 ) -> tuple[Policy, NDArray[np.float64], NDArray[np.int64]]:
     """Each decision moved by one legal width: the policies, their change of error per unit of
     cost (NaN where there is no such width), and their costs."""

@@ -12,21 +12,20 @@ from amc.data import Samples
 from amc.data.splits import Splits, split
 from amc.data.synthetic import synthesise
 from amc.envs.adapters import resolve
-from amc.envs.allocation import nearest, sensitivity
-from amc.envs.problem import Decision, Policy, Problem
-from amc.envs.scoring import RotatingScore, default_error, score
+from amc.envs.allocation import sensitivity
+from amc.envs.probing import probe
+from amc.envs.problem import Allocation, Policy, Problem
+from amc.envs.scoring import RotatingScore, default_error
 from amc.envs.subject import Subject, check_above_chance, examine
 from amc.plan import Plan, default_effort, make_plan
 from amc.progress import SILENT, Progress
 from amc.pruning.evaluator import Chunk, Evaluator
 from amc.pruning.pruner import Pruner
-from amc.pruning.ranking import Order, rank_by_magnitude, rank_by_surgeon
+from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
 from amc.pruning.statistics import calibrate
 from amc.runtime import repeatable
 from amc.settings import Error, Settings
 
-PROBES = (0.4, 0.75)
-"""The fractions of a group that are kept to measure its sensitivity."""
 NOISY_ERROR_FACTOR = 4
 """How many times more samples an episode gets when its error is not the distance."""
 
@@ -77,16 +76,13 @@ def prepare(
     evaluator = Evaluator(Pruner(model, graph, statistics, orders), adapter.forward, plan.chunk)
 
     chunks = evaluator.chunks(splits.reward)
-    decisions = [
-        _decision(subject, evaluator, t, orders[t], chunks[: plan.probe // plan.chunk])
-        for t in progress.track(range(len(orders)), "probe")
-    ]
+    decisions = probe(subject, evaluator, chunks[: plan.probe // plan.chunk], progress)
     error = settings.error or default_error(adapter)
     size = min(
         plan.episode // plan.chunk * (1 if error == "distance" else NOISY_ERROR_FACTOR), len(chunks)
     )
     sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
-    unscored = Problem(decisions, subject.cost, subject.budget, lambda *_: NotImplemented)
+    unscored = Allocation(decisions, subject.cost, subject.budget)
     rotating = RotatingScore(adapter, error, evaluator, sets, sensitivity(unscored))
     return ModelProblem(
         decisions,
@@ -119,24 +115,3 @@ def prepare_for_env(
         return prepare(
             subject, gather(subject, samples, plan, settings.seed, SILENT), plan, settings
         )
-
-
-def _decision(
-    subject: Subject, evaluator: Evaluator, t: int, order: Order, chunks: Sequence[Chunk]
-) -> Decision:
-    """The ranking gives the shape of a group's error curve. Pruning it alone gives the scale."""
-    groups = subject.graph.groups
-    group, layer, widths = groups[t], groups[t].producer, np.array(groups[t].widths)
-    probed = np.unique(np.minimum(nearest(widths, np.array(PROBES)), widths[-2]))
-    scales = []
-    for width in probed:
-        policy = np.array([g.widths[-1] for g in groups])
-        policy[t] = width
-        error = score(subject.adapter, "distance", evaluator.outputs(policy, chunks), chunks).error
-        # The distance levels off at 1; its odds keep growing with the damage.
-        odds = error / max(1 - error, 0.05)
-        scales.append(np.log(max(odds, 1e-9) / max(order.loss(width), 1e-30)))
-    losses = np.array([order.loss(w) for w in widths]) * np.exp(np.interp(widths, probed, scales))
-    shape = len(layer.outputs), len(layer.inputs), *layer.size, layer.stride, layer.kernel
-    losses = np.maximum.accumulate(losses[::-1])[::-1]
-    return Decision(group.name, widths, losses, shape, int(subject.cost.touched[t]))

@@ -36,13 +36,13 @@ class Score:
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class Allocation:
+    """A budget to share out."""
+
     decisions: Sequence[Decision]
     cost: Callable[[Policy], NDArray[np.int64]]
     """From policies (..., decisions) to costs (...). It never falls as a width grows."""
     budget: int
-    score: Callable[[Policy, np.random.Generator], Score]
-    """The generator draws the samples to score on."""
 
     @property
     def full(self) -> Policy:
@@ -51,3 +51,9 @@ class Problem:
     @property
     def floor(self) -> Policy:
         return np.array([decision.widths[0] for decision in self.decisions])
+
+
+@dataclass(frozen=True, eq=False)
+class Problem(Allocation):
+    score: Callable[[Policy, np.random.Generator], Score]
+    """The generator draws the samples to score on."""

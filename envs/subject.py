@@ -19,7 +19,7 @@ from amc.envs.scoring import class_labels
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
 from amc.plan import CHUNK
-from amc.runtime import fast, keep_memory_warm, pick_device
+from amc.runtime import fast, keep_memory_warm, pick_device, set_format
 from amc.settings import Settings
 
 SANITY_SAMPLES = 128
@@ -54,6 +54,7 @@ def examine(
         if isinstance(tensor, torch.Tensor) and tensor.isnan().any():
             raise AmcError(f"the model's {name} holds NaN")
     model = copy.deepcopy(original).cpu().float().eval().requires_grad_(False)
+    set_format(model, torch.contiguous_format)  # the format in which every operator works
     if samples is None:
         batch_norms(model)
     adapter = _sparing_batches(adapter)

@@ -23,6 +23,8 @@ LEVELS = [
     {"cli"},
     {"__init__"},
     {"pipeline", "runs", "inspection"},
+    {"selection", "recovery"},
+    {"pacing"},
     {"pacing", "recovery", "selection"},
     {"agents"},
     {"envs"},

@@ -31,7 +31,7 @@ def refit(weight: Tensor, statistics: Statistics, kept: Mask) -> tuple[Tensor, T
             new = new + torch.cholesky_solve(lost, torch.linalg.cholesky(H_S[:, S])).mT.view_as(new)
         matrices.append(new)
         shifts.append((W @ mean - new @ mean[S]).sum(1))
-    return torch.stack(matrices), torch.stack(shifts) / statistics.spacing
+    return torch.stack(matrices), torch.stack(shifts)
 
 
 def add_to_output(model: nn.Module, layer: Layer, shift: Tensor) -> None:

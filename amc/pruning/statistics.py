@@ -128,8 +128,6 @@ class Statistics:
     """The inputs' covariance, damped. See `Moments.finish`."""
     G: Tensor
     """How much the model's outputs depend on the layer's: the gradients' second moment."""
-    spacing: int
-    """Each output meets one in this many taps: 1, except in a strided transposed convolution."""
 
 
 def consumers(model: nn.Module, layers: Iterable[Layer]) -> dict[Layer, Consumer]:
@@ -153,14 +151,11 @@ def calibrate(
     found = consumers(model, layers)
     inputs = {layer: Moments() for layer in found}
     gradients = {layer: Moments() for layer in found}
-    spacings = {}
     handle = torch.zeros((), requires_grad=True)
 
     def visit(call: Call) -> Tensor:
         consumer, output = found[call.layer], call.run()
         quota = math.ceil(max(MIN_ROWS, ROWS_PER_COLUMN * consumer.columns.shape[1]) / total)
-        if call.layer.kind == "transposed":
-            spacings[call.layer] = math.prod(call.per_axis("stride", 1))
         with torch.no_grad():
             rows = _input_rows(consumer, call, output, quota, generator)
             inputs[call.layer].add(consumer.by_group(rows))
@@ -171,7 +166,9 @@ def calibrate(
             rows = call.rows(gradient)
             chosen = pick(len(rows), math.ceil(MIN_ROWS / with_gradients), generator)
             # Scaled so that the mean over rows is the sum over positions, as in the error.
-            gradients[call.layer].add(consumer.by_group(rows[chosen] * len(rows) ** 0.5))
+            gradients[call.layer].add(
+                consumer.by_group(rows[chosen].nan_to_num(0, 0, 0) * len(rows) ** 0.5)
+            )
 
         output = output if output.requires_grad else output + handle
         output.register_hook(record)
@@ -189,13 +186,15 @@ def calibrate(
     for layer, consumer in found.items():
         if not (x := inputs.pop(layer)).count:
             continue
-        centred = layer.bias is not None or layer.norm is not None
+        # A strided transposed convolution would lose a different mean at each position.
+        strided = layer.kind == "transposed" and layer.stride > 1
+        centred = (layer.bias is not None or layer.norm is not None) and not strided
         mean, H = x.finish(centred, DAMPING + SHRINKAGE * consumer.columns.shape[1] / x.count)
         if gradients[layer].count:
             _, G = gradients.pop(layer).finish(centred=False, shrinkage=0.3)
         else:  # No gradient reaches the outputs from here, so every row counts the same.
             G = H.new_ones(layer.groups, len(layer.outputs) // layer.groups)
-        statistics[layer] = Statistics(consumer, mean * centred, H, G, spacings.get(layer, 1))
+        statistics[layer] = Statistics(consumer, mean * centred, H, G)
     return statistics
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from amc.data import Samples
 from amc.plan import CHUNK
@@ -16,6 +17,7 @@ from amc.pruning.refit import Mask
 from amc.pruning.renorm import lines
 from amc.pruning.statistics import Forward
 from amc.pruning.tap import Call, Tap
+from amc.runtime import set_format
 from amc.training.augment import augment
 from amc.training.optimizer import WhitenedAdam
 
@@ -44,6 +46,14 @@ def distil(
     """
     student, teacher = copy.deepcopy(pruned).requires_grad_(), pruner.model
     device = next(student.parameters()).device
+    # torch 2.14 corrupts the heap in the backward of a strided 1×1 convolution on the CPU, when it
+    # is channels-last and has fewer inputs than a vector register holds.
+    plain = device.type == "cpu" and any(
+        x.kernel == 1 < x.stride and student.get_parameter(x.weight).shape[1] < 16
+        for x in pruner.graph.layers
+    )
+    if plain:
+        set_format(student, torch.contiguous_format)
     optimizer = WhitenedAdam(student, pruner.statistics.values(), keep)
     # What a widening layer reads is a narrow summary, such as a residual stream: cheap to compare.
     layers = [x for x in pruner.statistics if len(x.inputs) <= len(x.outputs)]
@@ -71,6 +81,8 @@ def distil(
     batches = _shuffled(samples, size, device, generator)
     for step, done in enumerate(schedule, 1):
         batch = augment(next(batches), small and done < SMALL_UNTIL, generator)
+        if plain:
+            batch = tree_map_only(Tensor, Tensor.contiguous, batch)
         with torch.no_grad():
             reference, wanted = run(teacher, batch)
         outputs, found = run(student, batch)

@@ -83,7 +83,7 @@ def _from_object(model: Any, what: str) -> Adapter:
 
 
 def _build(build: Callable[[], nn.Module], weights: Weights | None, name: str) -> nn.Module:
-    with seeded(0), users_code(f"building {name}"):
+    with seeded(0), torch.enable_grad(), users_code(f"building {name}"):
         built = build()
         if not isinstance(built, nn.Module):
             raise AmcError(f"{name}.build() must return an nn.Module, not {type(built).__name__}")

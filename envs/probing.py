@@ -1,0 +1,47 @@
+"""What each group costs in error: the ranking gives the curve's shape, and a trial its scale."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from amc.envs.allocation import sensitivity
+from amc.envs.problem import Allocation, Decision
+from amc.envs.scoring import score
+from amc.envs.subject import Subject
+from amc.progress import Progress
+from amc.pruning.evaluator import Chunk, Evaluator
+
+TRIAL_BUDGET = 0.8
+"""Groups are tried at the widths that they would have under this share of the budget."""
+MOST_KEPT = 0.7
+"""A lighter cut changes the outputs too little to say much about a real one."""
+
+
+def probe(
+    subject: Subject, evaluator: Evaluator, chunks: Sequence[Chunk], progress: Progress
+) -> list[Decision]:
+    """Prune each group alone, near the width that it is likely to get, and measure the error."""
+    decisions = []
+    for group, order, touched in zip(
+        subject.graph.groups, evaluator.pruner.orders, subject.cost.touched, strict=True
+    ):
+        x, losses = group.producer, np.array([order.loss(width) for width in group.widths])
+        shape = len(x.outputs), len(x.inputs), *x.size, x.stride, x.kernel
+        decisions.append(Decision(group.name, np.array(group.widths), losses, shape, int(touched)))
+    trial = Allocation(decisions, subject.cost, int(TRIAL_BUDGET * subject.budget))
+    likely = sensitivity(trial)
+
+    def scaled(t: int) -> Decision:
+        widths, losses = decisions[t].widths, decisions[t].losses
+        at = max(int(widths.searchsorted(min(likely[t], MOST_KEPT * widths[-1]), "right")) - 1, 0)
+        # Dead channels cost nothing, which says nothing about the rest.
+        at = max(min(at, int((losses > 1e-3 * losses[0]).sum()) - 1), 0)
+        policy = trial.full
+        policy[t] = widths[at]
+        error = score(subject.adapter, "distance", evaluator.outputs(policy, chunks), chunks).error
+        # The distance levels off at 1; its odds keep growing with the damage.
+        odds = error / max(1 - error, 0.05)
+        return replace(decisions[t], losses=losses * odds / max(losses[at], 1e-30))
+
+    return [scaled(t) for t in progress.track(range(len(decisions)), "probe")]
