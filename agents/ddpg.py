@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from amc.agents.buffer import EpisodeBuffer
 
 ACTOR_RATE, CRITIC_RATE = 3e-4, 3e-3
-SIGMA_START, SIGMA_END = 0.4, 0.2
-CAUTION = 0.5
+SIGMA_START, SIGMA_END = 0.3, 0.15
+CAUTION = 0.7
 WARM_UP = 0.25
 """The share of the episodes that are played before learning starts."""
 WIDTH, BATCH, UPDATES = 64, 256, 12
@@ -87,7 +87,7 @@ class AmcDDPG(DDPG):
     def sigma(self) -> float:
         """The spread of exploration, in SB3's action range of [-1, 1]."""
         done = self.num_timesteps / self.buffer_size
-        return (1 + self.cold_start) * SIGMA_START * (SIGMA_END / SIGMA_START) ** done
+        return (1 + 2 * self.cold_start) * SIGMA_START * (SIGMA_END / SIGMA_START) ** done
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1

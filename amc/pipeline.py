@@ -18,7 +18,7 @@ from amc.pacing import Pace
 from amc.progress import SILENT, Progress
 from amc.recovery import recover
 from amc.result import Result
-from amc.runtime import repeatable, restore_like
+from amc.runtime import working, restore_like
 from amc.selection import explore, finalists, race
 from amc.settings import Settings
 from amc.summary import Episode, Summary
@@ -41,14 +41,14 @@ def prune(
     `data`, images are synthesised from the model. `test_data` is used only for the final figures.
     """
     checked = Settings(**settings)
-    with repeatable(checked.seed):
+    with working(checked.seed):
         return run(resolve(model, weights, input_size, mean, std), data, test_data, checked)
 
 
 def run(
     adapter: Adapter, data: Any, test_data: Any, settings: Settings, progress: Progress = SILENT
 ) -> Result:
-    with repeatable(settings.seed):
+    with working(settings.seed):
         pace = Pace(settings, progress)
         samples = adapter.samples(data)
         test = None if test_data is None else adapter.samples(test_data, test=True)

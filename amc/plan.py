@@ -12,7 +12,7 @@ from amc.graph import ChannelGraph
 CHUNK = 8
 """The usual samples in a batch. On a CPU, larger ones fall out of the cache."""
 
-REFERENCE_WORK = 8e8
+REFERENCE_WORK = 8.2e8
 """The `work` of a model, such as MobileNetV2 at 224 pixels, that gets an effort of 1."""
 
 
@@ -74,6 +74,6 @@ def make_plan(effort: float, groups: int, samples: int | None, episodes: int | N
         episode=count(8, 1, min(reward, 32)),
         selection=selection,
         check=check,
-        episodes=episodes or int(min(max(200 * effort**0.5, 100), 4 * groups + 100)),
+        episodes=episodes or int(min(max(400 * effort**0.5, 100), 12 * groups + 100)),
         recovery_steps=int(min(4800 * effort, 32 * (samples - selection - check)) / chunk),
     )

@@ -1,5 +1,7 @@
 """Where and how models run: the device and the memory layout."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -29,9 +31,9 @@ def pick_device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def repeatable(seed: int) -> Iterator[None]:
-    """Seeded and without gradients, whatever the caller's state, which comes back afterwards."""
-    with seeded(seed), torch.inference_mode(False), torch.no_grad():
+def working(seed: int) -> Iterator[None]:
+    """The state that a run works in: seeded, without gradients. The caller's comes back after."""
+    with seeded(seed), torch.inference_mode(False), torch.no_grad(), _warm_memory():
         yield
 
 
@@ -70,9 +72,22 @@ def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
     return model.eval()
 
 
-def keep_memory_warm() -> None:
-    """Stop glibc from returning each activation to the system, to fault it in again next batch.
-
-    It keeps blocks up to the size of the largest that was ever freed, to at most 32 MB.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8)
+@contextmanager
+def _warm_memory() -> Iterator[None]:
+    """Stop glibc from handing each activation back to the system, only to fault it in again for
+    the next batch: that can take a third of a forward pass."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    libc.mallopt(mmap_threshold, 32 << 20)
+    libc.mallopt(mmap_threshold, 128 << 20)  # older versions refuse this much
+    libc.mallopt(trim_threshold, 1 << 30)
+    try:
+        yield
+    finally:
+        # The values that glibc reaches by itself, once it has freed a large block.
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)

@@ -23,7 +23,7 @@ from amc.pruning.evaluator import Chunk, Evaluator
 from amc.pruning.pruner import Pruner
 from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
 from amc.pruning.statistics import calibrate
-from amc.runtime import repeatable
+from amc.runtime import working
 from amc.settings import Error, Settings
 
 NOISY_ERROR_FACTOR = 4
@@ -106,7 +106,7 @@ def prepare_for_env(
     **options: Any,
 ) -> ModelProblem:
     settings = Settings(**options, recover=False)
-    with repeatable(settings.seed):
+    with working(settings.seed):
         adapter = resolve(model, weights, input_size, mean, std)
         samples = adapter.samples(data)
         subject = examine(adapter, samples, settings)

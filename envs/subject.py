@@ -19,7 +19,7 @@ from amc.envs.scoring import class_labels
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
 from amc.plan import CHUNK
-from amc.runtime import fast, keep_memory_warm, pick_device, set_format
+from amc.runtime import fast, pick_device, set_format
 from amc.settings import Settings
 
 SANITY_SAMPLES = 128
@@ -77,7 +77,6 @@ def examine(
             f"flops {settings.flops:g} is out of reach: the lowest for this model is "
             f"{math.ceil(1000 * floor / full) / 1000:g}"
         )
-    keep_memory_warm()
     example = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), example)
     fast(model, device, lambda model: adapter.forward(model, example))
     return Subject(adapter, original, model, device, graph, cost, budget, differentiable)

@@ -55,20 +55,18 @@ class Renorm:
         self.norm = norm
         self.kept = torch.as_tensor(np.flatnonzero(kept), device=norm.running_mean.device)
         self.trained = torch.stack([original.running_mean, original.running_var])[:, self.kept]
-        self.total = torch.zeros(2, *self.trained.shape, device=self.kept.device)
-        self.chunks = 0
+        self.seen: list[tuple[Moments, Moments]] = []
 
     def match(self, found: Moments, wanted: Moments) -> None:
         """For one chunk, on which this norm receives `found` and the original's `wanted`."""
-        both = torch.stack([found, wanted.index_select(1, self.kept)])
-        self.total += both
-        self.chunks += 1
-        self._set(*both)
+        wanted = wanted.index_select(1, self.kept)
+        self.seen.append((found, wanted))
+        self._set(found, wanted)
 
     def settle(self) -> None:
         """For all the chunks so far."""
-        if self.chunks:
-            self._set(*self.total / self.chunks)
+        if self.seen:
+            self._set(*(torch.stack(side).mean(0) for side in zip(*self.seen, strict=True)))
 
     def _set(self, found: Moments, wanted: Moments) -> None:
         eps, (mean, variance) = self.norm.eps, self.trained

@@ -24,6 +24,8 @@ from amc.training.optimizer import WhitenedAdam
 RATE = 5e-3
 WARM_UP_STEPS = 10
 FEATURE_WEIGHT = 20.0
+MAX_VECTOR_WEIGHTS = 2**19
+"""A larger layer that sees one vector a sample is left as it is: slow to update, quick to overfit."""
 SMALL_UNTIL = 0.9
 """The last part of the schedule runs at full size, so that the model settles on that."""
 
@@ -54,6 +56,9 @@ def distil(
     )
     if plain:
         set_format(student, torch.contiguous_format)
+    for layer in pruner.statistics:
+        if layer.size == (1, 1) and layer.flops > MAX_VECTOR_WEIGHTS:
+            student.get_parameter(layer.weight).requires_grad_(False)
     optimizer = WhitenedAdam(student, pruner.statistics.values(), keep)
     # What a widening layer reads is a narrow summary, such as a residual stream: cheap to compare.
     layers = [x for x in pruner.statistics if len(x.inputs) <= len(x.outputs)]

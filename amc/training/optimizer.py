@@ -47,8 +47,8 @@ class WhitenedAdam:
     def __init__(self, model: nn.Module, statistics: Iterable[Statistics], keep: Mask) -> None:
         frames = {p: _Frame(p, _scale(model, name)) for name, p in model.named_parameters()}
         for s in statistics:
-            if s.consumer.layer.groups == 1 and s.H.dim() == 3:
-                weight = model.get_parameter(s.consumer.layer.weight)
+            weight = model.get_parameter(s.consumer.layer.weight)
+            if weight.requires_grad and s.consumer.layer.groups == 1 and s.H.dim() == 3:
                 frames[weight] = _whitened(weight, s, keep)
         self.frames = [frame for frame in frames.values() if frame.parameter.requires_grad]
         self.steps = [
