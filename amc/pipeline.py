@@ -1,7 +1,7 @@
 """A whole run: examine, prepare, search, select, recover, verify, measure."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ from amc.envs.preparation import ModelProblem, gather, prepare
 from amc.envs.problem import Policy
 from amc.envs.subject import examine
 from amc.measure import measure
-from amc.pacing import Pace
-from amc.progress import SILENT, Progress
+from amc.pacing import Pace, TimedPace
+from amc.plan import make_plan
+from amc.progress import SILENT, Progress, Stopwatch
 from amc.recovery import recover
 from amc.result import Result
-from amc.runtime import working, restore_like
-from amc.selection import explore, finalists, race
+from amc.runtime import restore_like, working
+from amc.selection import build_all, explore, finalists, race
 from amc.settings import Settings
 from amc.summary import Episode, Summary
 
@@ -49,27 +50,30 @@ def run(
     adapter: Adapter, data: Any, test_data: Any, settings: Settings, progress: Progress = SILENT
 ) -> Result:
     with working(settings.seed):
-        pace = Pace(settings, progress)
+        watch = Stopwatch(progress)
         samples = adapter.samples(data)
         test = None if test_data is None else adapter.samples(test_data, test=True)
         subject = examine(adapter, samples, settings, test)
         for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
             progress.note(note)
-        plan = pace.plan(subject, samples, test)
+        if settings.time_limit is None:
+            pace = Pace(make_plan(subject.graph, samples, settings.episodes), watch)
+        else:
+            pace = TimedPace(subject, samples, test, settings, watch)
 
-        splits = gather(subject, samples, plan, settings.seed, pace)
-        problem = prepare(subject, splits, plan, settings, pace)
+        splits = gather(subject, samples, pace.plan, settings.seed, watch)
+        problem = prepare(subject, splits, pace.plan, settings, watch)
         selection = problem.evaluator.chunks(splits.selection)
 
         policies = {"uniform": uniform(problem), "sensitivity": sensitivity(problem)}
         outcomes = []
         if (widths := policies.get(settings.agent)) is None:
-            outcomes = explore(problem, *pace.search(), settings, pace)
+            outcomes = explore(problem, *pace.search(), settings, watch)
             widths = race(
-                problem, finalists(problem, outcomes, settings.cold_start), selection, pace
+                problem, finalists(problem, outcomes, settings.cold_start), selection, watch
             )
         policies["pruned"] = widths
-        models = {name: problem.build(policies[name]) for name in pace.track(policies, "build")}
+        models = build_all(problem, policies, selection, watch)
 
         keep = problem.evaluator.pruner.keep(widths)
         subject.graph.verify(subject.model, models["pruned"], keep[:-1])
@@ -79,7 +83,7 @@ def run(
             )
 
         unseen = splits.check if test is None else test
-        figures = measure(subject.adapter, subject.model, models, unseen, subject.device, pace)
+        figures = measure(subject.adapter, subject.model, models, unseen, subject.device, watch)
 
     kept = _kept_channels(problem, widths)
     episodes = [
@@ -87,6 +91,7 @@ def run(
         for o in outcomes
         if not o.greedy
     ]
+    spent = replace(pace.plan, episodes=len(episodes), recovery_steps=pace.recovery_steps)
     summary = Summary(
         models=figures,
         metric=adapter.metric,
@@ -94,14 +99,8 @@ def run(
         samples=len(unseen),
         widths={g.name: (len(kept[g.name]), g.channels) for g in subject.graph.groups},
         frozen=subject.graph.frozen,
-        counts={
-            name: count
-            for name, count in (
-                asdict(plan) | {"episodes": len(episodes), "recovery_steps": pace.recovery_steps}
-            ).items()
-            if count
-        },
-        seconds=pace.seconds(),
+        counts={name: count for name, count in asdict(spent).items() if count},
+        seconds=watch.seconds(),
     )
     model = restore_like(list(models.values())[-1], subject.original)
     return Result(model, subject.original, adapter, settings, summary, kept, episodes)

@@ -5,6 +5,7 @@ repeats. Only a time limit brings the clock in.
 """
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
 
 from amc.graph import ChannelGraph
@@ -12,6 +13,8 @@ from amc.graph import ChannelGraph
 CHUNK = 8
 """The usual samples in a batch. On a CPU, larger ones fall out of the cache."""
 
+MAX_BATCH_VALUES = 2**26
+"""In the largest activation of any batch."""
 REFERENCE_WORK = 8.2e8
 """The `work` of a model, such as MobileNetV2 at 224 pixels, that gets an effort of 1."""
 
@@ -28,6 +31,8 @@ class Plan:
     """Calibration samples that also run backward."""
     renorm: int
     """Calibration samples that a finished model's batch norms are matched on."""
+    sequential: int
+    """Calibration samples for the refit in sequence, which takes one batch; 0 if too few fit."""
     reward: int
     probe: int
     """Reward samples for each sensitivity probe."""
@@ -50,11 +55,14 @@ def default_effort(graph: ChannelGraph) -> float:
     return min((REFERENCE_WORK / work(graph)) ** 0.75, 4)
 
 
-def make_plan(effort: float, groups: int, samples: int | None, episodes: int | None) -> Plan:
-    """The plan for so many `samples`; None means that they will be synthesised."""
-    synthetic = 0 if samples else max(64, int(min(192 * effort, 1024)) // CHUNK * CHUNK)
-    samples = samples or synthetic
-    chunk = CHUNK * (4 if effort > 2.5 and samples >= 1024 else 1)
+def make_plan(
+    graph: ChannelGraph, data: Sized | None, episodes: int | None = None, boost: float = 1.0
+) -> Plan:
+    """The plan for `data`; None means that it will be synthesised. `boost` scales the effort."""
+    effort, groups = boost * default_effort(graph), len(graph.groups)
+    synthetic = 0 if data else max(64, int(min(192 * effort, 1024)) // CHUNK * CHUNK)
+    samples = len(data) if data else synthetic
+    chunk = CHUNK * (4 if default_effort(graph) > 2.5 and samples >= 1024 else 1)
 
     def count(usual: float, least_chunks: int, most: float) -> int:
         return chunk * max(least_chunks, int(min(usual * effort, most)) // chunk)
@@ -63,12 +71,17 @@ def make_plan(effort: float, groups: int, samples: int | None, episodes: int | N
     selection = count(96, 1, min(samples / 12, 384))
     check = count(128, 1, min(samples / (16 if synthetic else 10), 512))
     calibration = count(512, 4, samples - reward - selection - check)
+    largest = max(
+        max(len(x.inputs), len(x.outputs) / x.stride**2) * math.prod(x.size) for x in graph.layers
+    )
+    sequential = count(256, 0, min(calibration, MAX_BATCH_VALUES / largest, 512))
     return Plan(
         chunk=chunk,
         synthetic=synthetic,
         calibration=calibration,
         gradient=count(256, 2, min(calibration, 512)),
         renorm=count(128, 2, min(calibration, 256)),
+        sequential=sequential if sequential >= 32 else 0,
         reward=reward,
         probe=count(600 / groups, 1, min(reward, 64)),
         episode=count(8, 1, min(reward, 32)),

@@ -1,5 +1,7 @@
 """How long phases report on themselves."""
 
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -21,3 +23,29 @@ class Progress:
 
 
 SILENT = Progress()
+
+
+class Stopwatch(Progress):
+    """Passes everything on to `progress`, and times the phases."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.start = time.monotonic()
+        self.phases: defaultdict[str, float] = defaultdict(float)
+
+    def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
+        start = time.monotonic()
+        try:
+            yield from self.progress.track(items, phase, total)
+        finally:
+            self.phases[phase] += time.monotonic() - start
+
+    def status(self, text: str) -> None:
+        self.progress.status(text)
+
+    def note(self, text: str) -> None:
+        self.progress.note(text)
+
+    def seconds(self) -> dict[str, float]:
+        found = {**self.phases, "total": time.monotonic() - self.start}
+        return {phase: round(seconds, 2) for phase, seconds in found.items()}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from amc.data import Samples
 from amc.envs.preparation import ModelProblem
-from amc.envs.scoring import output_distance, score
+from amc.envs.scoring import output_distance
 from amc.pacing import Pace
 from amc.pruning.evaluator import Chunk
 from amc.pruning.refit import Mask
@@ -34,11 +34,7 @@ def recover(
         divergence = adapter.divergence(outputs, reference).mean()
         return output_distance(adapter, outputs, reference) + DIVERGENCE_WEIGHT * divergence.log1p()
 
-    def error(model: nn.Module) -> float:
-        outputs = [adapter.forward(model, chunk.batch) for chunk in selection]
-        return score(adapter, problem.error, outputs, selection).error
-
-    pruner, schedule = problem.evaluator.pruner, pace.recovery_schedule()
+    pruner, schedule = problem.evaluator.pruner, pace.recovery()
     trained = distil(
         pruned,
         pruner,
@@ -50,7 +46,7 @@ def recover(
         seed,
         problem.evaluator.chunk,
     )
-    if error(trained) <= error(pruned):
+    if problem.error_of(trained, selection) <= problem.error_of(pruned, selection):
         return trained
-    pace.note("Recovery did not help on samples that it had not seen, so it was undone.")
+    pace.watch.note("Recovery did not help on samples that it had not seen, so it was undone.")
     return pruned

@@ -1,10 +1,11 @@
-"""Choose the widths: let the agent search, then race its finalists on samples it never saw."""
+"""Choose the widths: let the agent search, race its finalists on fresh samples, build the best."""
 
 import math
 import time
 from collections.abc import Sequence
 
 import numpy as np
+from torch import nn
 
 from amc.agents.search import Outcome, greedy_after, search
 from amc.envs.allocation import sensitivity
@@ -64,3 +65,17 @@ def race(
         errors = {i: score(adapter, problem.error, y, seen).error for i, y in outputs.items()}
         outputs = {i: outputs[i] for i in sorted(errors, key=errors.__getitem__)[: 2**left]}
     return policies[next(iter(outputs))]
+
+
+def build_all(
+    problem: ModelProblem, policies: dict[str, Policy], chunks: Sequence[Chunk], progress: Progress
+) -> dict[str, nn.Module]:
+    """A model for each policy, all by the refit that does better for the last."""
+    builders = [problem.build, problem.build_in_sequence][: 1 + bool(problem.sequential)]
+    models = {}
+    for name in progress.track(list(reversed(policies)), "build"):
+        built = {build: build(policies[name]) for build in builders}
+        if len(builders) > 1:
+            builders = [min(built, key=lambda build: problem.error_of(built[build], chunks))]
+        models[name] = built[builders[0]]
+    return {name: models[name] for name in policies}

@@ -1,4 +1,4 @@
-"""Other pruners, for the benchmarks to run beside AMC: `pip install -e ".[peers]"`.
+"""Other pruners, for the benchmarks to run beside AMC: `pip install -e ".[benchmarks]"`.
 
 Each takes a classifier, leaves it unchanged, and returns a smaller copy in eval mode.
 """

@@ -35,7 +35,7 @@ def spend(problem: Allocation, policy: Policy) -> Policy:
 
 def first_within(problem: Allocation, policies: Policy) -> int:
     """The first of ever cheaper `policies` that meets the budget, or else the last."""
-    found = bisect_left(policies, True, key=lambda policy: problem.cost(policy) <= problem.budget)
+    found = bisect_left(policies, True, key=lambda row: bool(problem.cost(row) <= problem.budget))
     return min(found, len(policies) - 1)
 
 

@@ -1,7 +1,7 @@
 """Turn a model and its samples into a `Problem`: calibrate, rank, probe."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,14 @@ from amc.envs.adapters import resolve
 from amc.envs.allocation import sensitivity
 from amc.envs.probing import probe
 from amc.envs.problem import Allocation, Policy, Problem
-from amc.envs.scoring import RotatingScore, default_error
+from amc.envs.scoring import RotatingScore, default_error, score
 from amc.envs.subject import Subject, check_above_chance, examine
-from amc.plan import Plan, default_effort, make_plan
+from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress
 from amc.pruning.evaluator import Chunk, Evaluator
 from amc.pruning.pruner import Pruner
 from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
+from amc.pruning.sequential import refit_in_sequence
 from amc.pruning.statistics import calibrate
 from amc.runtime import working
 from amc.settings import Error, Settings
@@ -40,9 +41,21 @@ class ModelProblem(Problem):
     renorm: Sequence[Chunk]
     """The calibration samples on which a finished model's batch norms are matched."""
 
+    sequential: Samples
+    """The calibration samples for `build_in_sequence`. There may be none."""
+
     def build(self, widths: Sequence[int] | Policy) -> nn.Module:
         """The model that these widths give: sliced, refitted and recalibrated."""
         return self.evaluator.finish(np.asarray(widths), self.renorm)
+
+    def build_in_sequence(self, widths: Policy) -> nn.Module:
+        """The same, with a slower refit that is better for light pruning."""
+        batch = self.sequential.batch(self.subject.device)
+        return refit_in_sequence(self.evaluator.pruner, widths, self.evaluator.forward, batch)
+
+    def error_of(self, model: nn.Module, chunks: Sequence[Chunk]) -> float:
+        outputs = [self.evaluator.forward(model, chunk.batch) for chunk in chunks]
+        return score(self.subject.adapter, self.error, outputs, chunks).error
 
 
 def gather(
@@ -93,6 +106,7 @@ def prepare(
         evaluator,
         error,
         evaluator.chunks(splits.calibration[: plan.renorm]),
+        splits.calibration[: plan.sequential],
     )
 
 
@@ -110,8 +124,7 @@ def prepare_for_env(
         adapter = resolve(model, weights, input_size, mean, std)
         samples = adapter.samples(data)
         subject = examine(adapter, samples, settings)
-        size = None if samples is None else len(samples)
-        plan = make_plan(default_effort(subject.graph), len(subject.graph.groups), size, None)
+        plan = make_plan(subject.graph, samples)
         return prepare(
             subject, gather(subject, samples, plan, settings.seed, SILENT), plan, settings
         )

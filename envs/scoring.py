@@ -106,7 +106,7 @@ class RotatingScore:
         self.difficulties = errors - errors.mean()
 
     def __call__(self, policy: Policy, rng: np.random.Generator) -> Score:
-        drawn = rng.integers(len(self.sets))
+        drawn = int(rng.integers(len(self.sets)))
         raw = self._raw(policy, self.sets[drawn])
         return Score(float(np.clip(raw.error - self.difficulties[drawn], 0, 1)), raw.accuracy)
 

@@ -23,8 +23,6 @@ LEVELS = [
     {"cli"},
     {"__init__"},
     {"pipeline", "runs", "inspection"},
-    {"selection", "recovery"},
-    {"pacing"},
     {"pacing", "recovery", "selection"},
     {"agents"},
     {"envs"},

@@ -19,19 +19,21 @@ from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import amc
-from amc import pacing, recovery
+from amc import pacing, pipeline, recovery
 from amc.data import Samples
 from amc.data.splits import split
+from amc.graph import trace
 from amc.plan import make_plan
 
 
 @pytest.fixture(autouse=True)
 def short_plans(monkeypatch):
-    def plan(effort, groups, samples, episodes):
-        found = make_plan(effort, groups, samples or 64, episodes)
+    def plan(graph, samples, *args):
+        found = make_plan(graph, samples or range(64), *args)
         return replace(found, recovery_steps=12, synthetic=0 if samples else 64)
 
-    monkeypatch.setattr(pacing, "make_plan", plan)
+    for module in (pacing, pipeline):
+        monkeypatch.setattr(module, "make_plan", plan)
     torch.manual_seed(0)
 
 
@@ -142,9 +144,10 @@ def test_a_model_and_data_in_bfloat16_give_a_model_in_float32(tiny_net, images):
 
 
 @pytest.mark.parametrize("size", [64, 65, 71, 100, 1000, 20_000])
-def test_splits_never_overlap(size):
-    for effort, groups in itertools.product([1e-3, 1, 32], [1, 200]):
-        plan = make_plan(effort, groups, size, None)
+def test_splits_never_overlap(size, tiny_net, images):
+    graph = trace(tiny_net, lambda model, x: model(x), images[:2])
+    for boost in (1e-4, 0.25, 1, 8):
+        plan = make_plan(graph, range(size), None, boost)
         splits = split(Samples.of(torch.arange(size)), plan, seed=0)
         parts = {name: set(part.batch().tolist()) for name, part in vars(splits).items()}
         training = parts.pop("training")
@@ -185,7 +188,7 @@ def test_without_data_images_are_made_from_batch_norm(tiny_net, tiny_images):
 
 
 def test_without_data_or_batch_norm_the_user_is_told():
-    with pytest.raises(amc.AmcError, match=r"no batch norm.*--data"):
+    with pytest.raises(amc.AmcError, match=r"no 2-D batch norm.*--data"):
         prune(nn.Sequential(conv(3, 8), conv(8, 2)), None, input_size=(3, 8, 8))
 
 

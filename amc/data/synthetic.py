@@ -91,7 +91,7 @@ def synthesise(
 
 
 def _mismatch(norm: Any, x: Tensor) -> Tensor:
-    """How far the channels' means and spreads are from those in training, relative to the latter."""
+    """How far the channels' means and spreads are from those in training, relatively."""
     if x.numel() <= CHUNK * x.shape[1]:
         return x.new_zeros(())  # one value an image says too little
     x = lines(x).movedim(1, -1).flatten(0, -2)

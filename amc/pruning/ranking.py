@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from amc.graph.channels import Group, Ids, Layer
+from amc.graph.channels import Group, Ids
 from amc.pruning.statistics import Statistics
 
 ROUND = 16

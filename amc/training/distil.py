@@ -25,7 +25,7 @@ RATE = 5e-3
 WARM_UP_STEPS = 10
 FEATURE_WEIGHT = 20.0
 MAX_VECTOR_WEIGHTS = 2**19
-"""A larger layer that sees one vector a sample is left as it is: slow to update, quick to overfit."""
+"""A larger layer that sees one vector a sample is not trained: it is slow, and overfits."""
 SMALL_UNTIL = 0.9
 """The last part of the schedule runs at full size, so that the model settles on that."""
 

@@ -25,7 +25,7 @@ class _Frame:
     def gradient(self) -> Tensor:
         gradient = self.parameter.grad
         assert gradient is not None
-        if self.consumer is None:
+        if self.consumer is None or self.basis is None:
             return gradient
         return self.consumer.matrix(gradient) @ self.basis
 
