@@ -75,18 +75,20 @@ def make_plan(
         max(len(x.inputs), len(x.outputs) / x.stride**2) * math.prod(x.size) for x in graph.layers
     )
     sequential = count(256, 0, min(calibration, MAX_BATCH_VALUES / largest, 512))
+    # Synthetic images are too few to choose between close policies, so a long search is wasted.
+    usual_episodes = 0 if synthetic else min(400 * effort**0.5, 12 * groups + 100)
     return Plan(
         chunk=chunk,
         synthetic=synthetic,
         calibration=calibration,
         gradient=count(256, 2, min(calibration, 512)),
         renorm=count(128, 2, min(calibration, 256)),
-        sequential=sequential if sequential >= 32 else 0,
+        sequential=sequential if sequential >= 32 and not synthetic else 0,
         reward=reward,
         probe=count(600 / groups, 1, min(reward, 64)),
         episode=count(8, 1, min(reward, 32)),
         selection=selection,
         check=check,
-        episodes=episodes or int(min(max(400 * effort**0.5, 100), 12 * groups + 100)),
+        episodes=episodes or int(max(usual_episodes, 100)),
         recovery_steps=int(min(4800 * effort, 32 * (samples - selection - check)) / chunk),
     )
