@@ -1,15 +1,12 @@
 """What can be pruned in a model, found without pruning it."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from amc.cost.count import count_params
-from amc.cost.model import FlopsCost
+from amc.cost.model import FlopsCost, Span
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.errors import AmcError
 from amc.graph import trace
@@ -57,19 +54,16 @@ def inspect(adapter: Adapter, data: Any = None) -> Inspection:
     model = adapter.build().eval()
     graph = trace(model, adapter.forward, example, adapter.leave_alone)
     cost = FlopsCost(graph)
-    lowest, full = (
-        int(cost(np.array([group.widths[end] for group in graph.groups], dtype=np.int64)))
-        for end in (0, -1)
-    )
+    span = Span.of(graph, cost)
     groups = [
         GroupFacts(
             name=group.name,
             channels=group.channels,
             fewest=group.channels * group.widths[0] // group.widths[-1],
             widths=len(group.widths),
-            share=float(touched / full),
+            share=float(touched / span.full),
         )
         for group, touched in zip(graph.groups, cost.touched, strict=True)
     ]
-    floor = math.ceil(1000 * lowest / full) / 1000 if groups else 1.0
-    return Inspection(groups, graph.frozen, full, count_params(model), floor)
+    floor = span.floor if groups else 1.0
+    return Inspection(groups, graph.frozen, span.full, count_params(model), floor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from amc.copying import clone
 from amc.cost.count import count_flops, count_params, thop_flops
 from amc.progress import SILENT, Progress
 from amc.runtime import fast
@@ -38,7 +38,7 @@ def measure(
     example = samples[:2].batch(device)
 
     def working_copy(model: nn.Module) -> nn.Module:
-        model = copy.deepcopy(model).float().eval()
+        model = clone(model).float().eval()
         return fast(model, device, lambda model: adapter.forward(model, example))
 
     size = MAX_BATCH
@@ -104,7 +104,7 @@ def _compare(
     score = adapter.score(stream)
     deque(stream, maxlen=0)  # without labels, `score` may stop at the first batch
     return (
-        None if score is None else float(score),
+        None if score is None or math.isnan(score) else float(score),
         sum(agreements) / len(agreements) if agreements else None,
         sum(divergences) / len(divergences),
     )

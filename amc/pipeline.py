@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from amc.data import Samples
+from amc.data.reading import read_ahead
+from amc.data.splits import Splits
 from amc.envs.adapters import Adapter, resolve
 from amc.envs.allocation import sensitivity, uniform
 from amc.envs.preparation import ModelProblem, gather, prepare
@@ -15,7 +18,7 @@ from amc.envs.problem import Policy
 from amc.envs.subject import examine
 from amc.measure import measure
 from amc.pacing import Pace, TimedPace
-from amc.plan import make_plan
+from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress, Stopwatch
 from amc.recovery import recover
 from amc.result import Result
@@ -42,14 +45,14 @@ def prune(
     `data`, images are synthesised from the model. `test_data` is used only for the final figures.
     """
     checked = Settings(**settings)
-    with working(checked.seed):
+    with working(checked.seed, checked.device):
         return run(resolve(model, weights, input_size, mean, std), data, test_data, checked)
 
 
 def run(
     adapter: Adapter, data: Any, test_data: Any, settings: Settings, progress: Progress = SILENT
 ) -> Result:
-    with working(settings.seed):
+    with working(settings.seed, settings.device):
         watch = Stopwatch(progress)
         samples = adapter.samples(data)
         test = None if test_data is None else adapter.samples(test_data, test=True)
@@ -61,7 +64,11 @@ def run(
         else:
             pace = TimedPace(subject, samples, test, settings, watch)
 
+        if test is not None:
+            read_ahead([test], watch, "read test data")
         splits = gather(subject, samples, pace.plan, settings.seed, watch)
+        if samples is not None:
+            read_ahead(_sure_to_be_used(splits, pace.plan, settings), watch, "read data")
         problem = prepare(subject, splits, pace.plan, settings, watch)
         selection = problem.evaluator.chunks(splits.selection)
 
@@ -104,6 +111,12 @@ def run(
     )
     model = restore_like(list(models.values())[-1], subject.original)
     return Result(model, subject.original, adapter, settings, summary, kept, episodes)
+
+
+def _sure_to_be_used(splits: Splits, plan: Plan, settings: Settings) -> list[Samples]:
+    whole = settings.recover and plan.recovery_steps * plan.chunk >= len(splits.training)
+    rest = [splits.training] if whole else [splits.reward, splits.calibration]
+    return [splits.check, splits.selection, *rest]
 
 
 def _kept_channels(problem: ModelProblem, widths: Policy) -> dict[str, list[int]]:

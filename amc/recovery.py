@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amc.data import Samples
+from amc.data.reading import passing_over_bad
 from amc.envs.preparation import ModelProblem
 from amc.envs.scoring import output_distance
 from amc.pacing import Pace
@@ -41,7 +42,7 @@ def recover(
         keep,
         adapter.forward,
         loss,
-        training,
+        passing_over_bad(training, pace.watch),
         schedule,
         seed,
         problem.evaluator.chunk,

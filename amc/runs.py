@@ -11,6 +11,7 @@ from amc.artifacts.changes import weights_hash
 from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.envs.adapters.files import users_code
+from amc.envs.subject import check_score
 from amc.errors import AmcError
 from amc.measure import measure
 from amc.progress import SILENT, Progress
@@ -67,6 +68,7 @@ def evaluate(
     example = adapter.example(samples)
     with torch.no_grad(), users_code("running the model on the data"):
         adapter.forward(pruned, example)
+    check_score(adapter, pruned, samples, "cpu")
 
     try:
         original = built if is_original else _published_original(checkpoint, model)

@@ -3,11 +3,12 @@
 import ctypes
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
 
+from amc.copying import move
 from amc.data.seeding import seeded
 from amc.errors import AmcError
 
@@ -31,9 +32,12 @@ def pick_device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def working(seed: int) -> Iterator[None]:
+def working(seed: int, device: str | None = None) -> Iterator[None]:
     """The state that a run works in: seeded, without gradients. The caller's comes back after."""
-    with seeded(seed), torch.inference_mode(False), torch.no_grad(), _warm_memory():
+    if torch.cuda.is_available():
+        torch.cuda.init()  # until then its generators have no state that could be put back
+    repeatable = _repeatable_cuda(seed) if pick_device(device).type == "cuda" else nullcontext()
+    with seeded(seed), repeatable, torch.inference_mode(False), torch.no_grad(), _warm_memory():
         yield
 
 
@@ -45,7 +49,7 @@ def fast(
     That format is several times as fast on a CPU, but a model that calls `view` on a feature map
     cannot use it.
     """
-    set_format(model.to(device), torch.channels_last)
+    set_format(move(model, device), torch.channels_last)
     if run is not None:
         try:
             with torch.no_grad():
@@ -69,7 +73,26 @@ def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
         like = theirs.get(name, tensor)
         tensor.data = tensor.data.to(like.device).clone(memory_format=torch.contiguous_format)
         tensor.requires_grad_(like.requires_grad).grad = None
+    for module, before in zip(model.modules(), original.modules(), strict=True):
+        for name, value in vars(module).items():
+            if torch.is_tensor(value) and torch.is_tensor(was := vars(before).get(name)):
+                vars(module)[name] = value.to(was.device)
     return model.eval()
+
+
+@contextmanager
+def _repeatable_cuda(seed: int) -> Iterator[None]:
+    """By default, a GPU's kernels add up gradients in whatever order their threads finish."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.cuda.manual_seed_all(seed)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark
 
 
 @contextmanager

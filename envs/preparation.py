@@ -120,7 +120,7 @@ def prepare_for_env(
     **options: Any,
 ) -> ModelProblem:
     settings = Settings(**options, recover=False)
-    with working(settings.seed):
+    with working(settings.seed, settings.device):
         adapter = resolve(model, weights, input_size, mean, std)
         samples = adapter.samples(data)
         subject = examine(adapter, samples, settings)

@@ -1,5 +1,6 @@
 """From a candidate's outputs to the error in the reward."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -57,6 +58,8 @@ def _metric(adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -
     """The adapter's score; without labels, agreement with the original."""
     score = adapter.score((y, chunk.batch) for y, chunk in zip(outputs, chunks, strict=True))
     if score is not None:
+        if math.isnan(score):  # such as the precision of a candidate that predicts nothing
+            return 1.0
         if not 0 <= score <= 1:
             raise AmcError(f"the adapter's score must be between 0 and 1, and it gave {score}")
         return 1 - float(score)

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc.cost.model import Cost, FlopsCost
+from amc.copying import clone, move
+from amc.cost.model import Cost, FlopsCost, Span
 from amc.data import MIN_SAMPLES, Samples
 from amc.data.synthetic import batch_norms
 from amc.envs.adapters import Adapter
 from amc.envs.adapters.files import users_code
-from amc.envs.scoring import class_labels
+from amc.envs.scoring import class_labels, default_error
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
 from amc.plan import CHUNK
@@ -23,6 +24,7 @@ from amc.runtime import fast, pick_device, set_format
 from amc.settings import Settings
 
 SANITY_SAMPLES = 128
+SCORE_SAMPLES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ def examine(
     for name, tensor in original.state_dict().items():
         if isinstance(tensor, torch.Tensor) and tensor.isnan().any():
             raise AmcError(f"the model's {name} holds NaN")
-    model = copy.deepcopy(original).cpu().float().eval().requires_grad_(False)
+    model = move(clone(original), "cpu").float().eval().requires_grad_(False)
     set_format(model, torch.contiguous_format)  # the format in which every operator works
     if samples is None:
         batch_norms(model)
@@ -70,15 +72,18 @@ def examine(
         reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
         raise AmcError(f"the model has no channels that can be pruned{reason}")
     cost = FlopsCost(graph)
-    floor, full = cost(np.array([[group.widths[i] for group in graph.groups] for i in (0, -1)]))
-    budget = int(settings.flops * full)
-    if budget < floor:
+    span = Span.of(graph, cost)
+    if (budget := span.budget(settings.flops)) < span.least:
         raise AmcError(
-            f"flops {settings.flops:g} is out of reach: the lowest for this model is "
-            f"{math.ceil(1000 * floor / full) / 1000:g}"
+            f"flops {settings.flops:g} is out of reach: the lowest for this model is {span.floor:g}"
         )
     example = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), example)
     fast(model, device, lambda model: adapter.forward(model, example))
+    with users_code(f"running the model on {device} (--device chooses)"):
+        adapter.forward(model, example)
+    for given in (samples or Samples.of(adapter.example(None)), test):
+        if given is not None:
+            check_score(adapter, model, given, device)
     return Subject(adapter, original, model, device, graph, cost, budget, differentiable)
 
 
@@ -86,7 +91,8 @@ def check_above_chance(subject: Subject, samples: Samples) -> None:
     """Stop if a classifier only guesses on labelled samples: what it is fed must be wrong."""
     adapter, hits, classes = subject.adapter, [], 0
     for batch in samples[:SANITY_SAMPLES].batches(CHUNK, subject.device):
-        outputs = adapter.forward(subject.model, batch)
+        with users_code(f"running the model on a batch of {CHUNK}"):
+            outputs = adapter.forward(subject.model, batch)
         if (labels := class_labels(adapter, outputs, batch)) is None:
             return
         hits += (outputs.argmax(1) == labels).tolist()
@@ -103,6 +109,24 @@ def check_above_chance(subject: Subject, samples: Samples) -> None:
         )
 
 
+@torch.no_grad()
+def check_score(
+    adapter: Adapter, model: nn.Module, samples: Samples, device: torch.device | str
+) -> None:
+    """Try an adapter's own `score` on samples from all over the data, which may be sorted."""
+    if default_error(adapter) != "metric":
+        return
+    trial = samples[np.linspace(0, len(samples) - 1, SCORE_SAMPLES, dtype=int)]
+    results = ((adapter.forward(model, batch), batch) for batch in trial.batches(CHUNK, device))
+    with users_code("the adapter's score"):
+        score = adapter.score(results)
+        if score is not None and not 0 <= float(score) <= 1:
+            raise AmcError(
+                f"the adapter's score must be between 0 and 1, and it gave {float(score):g} "
+                f"on {len(trial)} samples"
+            )
+
+
 def _sparing_batches(adapter: Adapter) -> Adapter:
     """Batches are used many times, so a model that changes its input in place gets a copy."""
     sparing = copy.copy(adapter)
@@ -116,6 +140,8 @@ def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, settings: S
     with users_code("running the model on the data"):
         outputs = adapter.forward(model, example)
         divergence = adapter.divergence(outputs, outputs)
+    if getattr(divergence, "ndim", None) != 1:
+        raise AmcError("the adapter's divergence must give a tensor with one value for each sample")
     if not divergence.isfinite().all():
         raise AmcError("the original's outputs are not finite on the first two samples")
     if settings.error in ("top1", "top5") and not adapter.is_logits(outputs):

@@ -250,6 +250,20 @@ def test_a_model_that_changes_its_input_in_place(tiny_net, images):
     assert same_weights(plain, in_place)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_weight_that_a_hook_computes(wrap, images, tmp_path):
+    def build():
+        return nn.Sequential(wrap(conv(3, 8)), conv_bn(8, 16, 3), conv_bn(16, 16, 3), conv(16, 2))
+
+    model = build()
+    model(images)  # leaves a weight with a gradient function, which deepcopy refuses
+    result = prune(model, images)
+    assert_within_budget(result, model, images)
+    loaded = amc.load(result.save(tmp_path / "run"), model=build())
+    assert torch.equal(loaded(images), result.model(images))
+
+
 def test_a_head_that_decodes_in_place_and_so_has_no_gradient(images):
     def decode(m, x):
         y = m.z(m.a(x)).sigmoid()

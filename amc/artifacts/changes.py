@@ -4,7 +4,6 @@ The differences are found by comparing the two modules, so nothing here knows a 
 applying them needs no tracing.
 """
 
-import copy
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from amc.copying import clone, move
 from amc.errors import AmcError
 
 Shape = list[int] | None
@@ -75,7 +75,7 @@ def apply(model: nn.Module, changes: Changes, tensors: dict[str, Tensor]) -> nn.
 
     # Through the memo, a weight that a plain list also refers to is replaced there too.
     memo = {id(old[name]): new[name] for name in new if isinstance(old.get(name), Tensor)}
-    pruned = copy.deepcopy(model, memo)
+    pruned = clone(model, memo)
     values = {name: None for name, (_, after) in changes.shapes.items() if after is None}
     attributes = {name: _decode(after) for name, (_, after) in changes.attributes.items()}
     modules = dict(pruned.named_modules(remove_duplicate=False))
@@ -84,8 +84,7 @@ def apply(model: nn.Module, changes: Changes, tensors: dict[str, Tensor]) -> nn.
         if owner not in modules:
             raise AmcError(f"the checkpoint is of another model: this one has no module {owner}")
         setattr(modules[owner], attribute, value)
-    pruned.cpu().eval()
-    return pruned
+    return move(pruned, "cpu").eval()
 
 
 def first_difference(model: nn.Module, other: nn.Module) -> str | None:

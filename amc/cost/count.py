@@ -1,6 +1,5 @@
 """Count a real model's cost by running it. FLOPs are multiply-accumulates a sample."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,8 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from amc.copying import clone
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -58,7 +59,7 @@ class _Call(nn.Module):
 
     def __init__(self, model: nn.Module, forward: Forward) -> None:
         super().__init__()
-        self.model = copy.deepcopy(model).requires_grad_(False)
+        self.model = clone(model).requires_grad_(False)
         self.call = forward
         self.eval()
 

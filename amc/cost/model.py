@@ -1,5 +1,6 @@
 """What a model would cost at other widths, without building it."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,26 @@ class Cost(Protocol):
     def __call__(self, widths: ArrayLike) -> NDArray[np.int64]:
         """The cost of bundles kept a group: shape (..., groups) to shape (...)."""
         ...
+
+
+@dataclass(frozen=True)
+class Span:
+    """The cost with every group at its narrowest, and with none pruned."""
+
+    least: int
+    full: int
+
+    @classmethod
+    def of(cls, graph: ChannelGraph, cost: Cost) -> "Span":
+        return cls(*(int(cost([group.widths[end] for group in graph.groups])) for end in (0, -1)))
+
+    def budget(self, fraction: float) -> int:
+        return int(fraction * self.full)
+
+    @property
+    def floor(self) -> float:
+        """The lowest fraction, in thousandths, whose budget can be met."""
+        return next(n / 1000 for n in range(1, 1001) if self.budget(n / 1000) >= self.least)
 
 
 class FlopsCost:

@@ -67,7 +67,10 @@ def lazy(
         nonlocal room
         if position not in cache:
             reseed(seed + position)
-            loaded = load(keys[position])
+            try:
+                loaded = load(keys[position])
+            except OSError as error:  # such as a corrupt file behind an ImageFolder
+                raise AmcError(f"cannot read sample {keys[position]}: {error}") from error
             if (size := nbytes(loaded)) > room:
                 return loaded
             cache[position] = loaded

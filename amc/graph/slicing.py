@@ -1,15 +1,13 @@
 """Copy a model with fewer channels."""
 
-import copy
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from amc.copying import clone
 from amc.graph.channels import Ids
 
 Dim = Ids | None
@@ -27,15 +25,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def copy_with(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
     """A deep copy in which `replace(name, tensor)` stands for each parameter and buffer."""
-    memo: dict[int, Any] = {id(t): replace(name, t) for name, t in named_tensors(model).items()}
-    for module in model.modules():
-        for value in vars(module).values():
-            if type(value) in (OrderedDict, dict, set):
-                if not value:  # most of deepcopy's time would go to the empty tables of hooks
-                    memo[id(value)] = type(value)()
-            elif isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()  # deepcopy refuses weight_norm's weight
-    return copy.deepcopy(model, memo)
+    return clone(model, {id(t): replace(name, t) for name, t in named_tensors(model).items()})
 
 
 def size(dim: Ids, kept: Mask) -> int:

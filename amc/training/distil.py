@@ -1,6 +1,5 @@
 """Recovery: train the pruned model to follow the original, inside as well as at its outputs."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from amc.copying import clone
 from amc.data import Samples
 from amc.plan import CHUNK
 from amc.pruning.distance import distance
@@ -46,7 +46,7 @@ def distil(
 
     Both models stay in eval mode: batches are too small for batch norm's own statistics.
     """
-    student, teacher = copy.deepcopy(pruned).requires_grad_(), pruner.model
+    student, teacher = clone(pruned).requires_grad_(), pruner.model
     device = next(student.parameters()).device
     # torch 2.14 corrupts the heap in the backward of a strided 1×1 convolution on the CPU, when it
     # is channels-last and has fewer inputs than a vector register holds.

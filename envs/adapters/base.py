@@ -1,6 +1,5 @@
 """The class that users extend to plug in a model."""
 
-import copy
 import inspect
 import os
 from abc import ABC, abstractmethod
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
+from amc.copying import clone, move
 from amc.data import Batch, Samples
 from amc.data.arrays import from_npz
 from amc.data.batches import inputs_of, targets_of
@@ -145,7 +145,7 @@ class Adapter(ABC):
         return torch.randn(2, *self.input_size, generator=torch.Generator().manual_seed(0))
 
     def _count_classes(self, batch: Batch) -> int | None:
-        model = copy.deepcopy(self.build()).cpu().eval()
+        model = move(clone(self.build()), "cpu").eval()
         try:
             with torch.no_grad():
                 outputs = self.forward(model, batch)

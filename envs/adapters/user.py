@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from amc.copying import clone
 from amc.data.seeding import seeded
 from amc.envs.adapters.base import Adapter
 from amc.envs.adapters.files import import_object, users_code
@@ -89,7 +90,7 @@ def _build(build: Callable[[], nn.Module], weights: Weights | None, name: str) -
             raise AmcError(f"{name}.build() must return an nn.Module, not {type(built).__name__}")
         if isinstance(built, torch.jit.ScriptModule):
             raise AmcError("a TorchScript model cannot be pruned: pass the module it was made from")
-        model = copy.deepcopy(_inner(built)).float()
+        model = clone(_inner(built)).float()
     _unwrap_children(model)
     if weights is not None:
         weights.load_into(model)
