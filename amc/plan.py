@@ -64,12 +64,14 @@ def make_plan(
     samples = len(data) if data else synthetic
     chunk = CHUNK * (4 if default_effort(graph) > 2.5 and samples >= 1024 else 1)
 
-    def count(usual: float, least_chunks: int, most: float) -> int:
-        return chunk * max(least_chunks, int(min(usual * effort, most)) // chunk)
+    def count(usual: float, least_chunks: int, most: float, enough: int = 0) -> int:
+        """However slow the model, it gets `enough` where the data allows: fewer would be noise."""
+        wanted = max(usual * effort, enough * min(boost, 1))
+        return chunk * max(least_chunks, int(min(wanted, most)) // chunk)
 
-    reward = count(128, 1, min(samples / 8, 512))
-    selection = count(96, 1, min(samples / 12, 384))
-    check = count(128, 1, min(samples / (16 if synthetic else 10), 512))
+    reward = count(128, 1, min(samples / 8, 512), enough=32)
+    selection = count(96, 1, min(samples / 12, 384), enough=32)
+    check = count(128, 1, min(samples / (16 if synthetic else 10), 512), enough=64)
     calibration = count(512, 4, samples - reward - selection - check)
     largest = max(
         max(len(x.inputs), len(x.outputs) / x.stride**2) * math.prod(x.size) for x in graph.layers

@@ -41,9 +41,13 @@ def top1(rows: list[Row], stage: str) -> str:
     return f"{mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
 
 
+def measuring(row: Row) -> float:
+    return sum(row.get("phases", {}).get(phase, 0) for phase in ("read test data", "measure"))
+
+
 def seconds(rows: list[Row]) -> str:
     """Without the time spent on the figures themselves."""
-    return f"{mean(r['seconds'] - r.get('phases', {}).get('measure', 0) for r in rows):.0f}"
+    return f"{mean(row['seconds'] - measuring(row) for row in rows):.0f}"
 
 
 def accuracy(runs: Runs) -> Iterator[Iterable[object]]:
@@ -86,7 +90,7 @@ def resources(runs: Runs) -> Iterator[Iterable[object]]:
         if rows := runs.get((case, "0.5", method)):
             row = max(rows, key=lambda row: row["seconds"])
             title = MODELS[case] + ", no data" * (method == "no-data")
-            times = f"{row['seconds']:.0f}", f"{row['phases']['measure']:.0f}"
+            times = f"{row['seconds']:.0f}", f"{measuring(row):.0f}"
             memory = row["peak_mb"], f"{row['search_mb'][0]} to {row['search_mb'][-1]}"
             yield title, row["counts"]["episodes"], *times, *memory
 

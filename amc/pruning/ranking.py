@@ -48,7 +48,7 @@ class _Block:
         else:
             solved = torch.linalg.solve_ex(P, self.W @ self.W.mT).result
             costs = solved.diagonal(dim1=1, dim2=2).sum(1)
-        return np.abs(costs.cpu().numpy().astype(float))
+        return np.abs(costs.numpy().astype(float))
 
     def only(self, chosen: NDArray[np.bool_]) -> "_Block":
         i = np.flatnonzero(chosen[self.bundles])
@@ -136,5 +136,7 @@ def _blocks(
             bundles = np.unique(columns[g, i])
             shape = len(bundles), len(i) // len(bundles)
             P = torch.cholesky_inverse(torch.linalg.cholesky(H))[i][:, i]
-            blocks.append(_Block(bundles, W.reshape(*shape, -1), P.view(*shape, *shape)))
+            # The greedy loop is thousands of small steps, each of which would wait for a GPU.
+            W, P = W.reshape(*shape, -1).cpu(), P.view(*shape, *shape).cpu()
+            blocks.append(_Block(bundles, W, P))
     return blocks, constant

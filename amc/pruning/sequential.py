@@ -7,6 +7,7 @@ larger, least squares cannot undo it and the plain refit does better, so callers
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,10 @@ class _Follow(Tap):
         self.trails.append(trail)
         return trail.tensor
 
+    def __exit__(self, *args: Any) -> None:
+        self.trails.clear()
+        super().__exit__(*args)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -69,7 +74,8 @@ class _Follow(Tap):
 
         for trail in self.trails:
             if func is F.batch_norm and trail.call.layer.norm and intact(trail, args[0]):
-                trail.redo = lambda: func(trail.call.run(), *args[1:], **kwargs or {})  # noqa: B023
+                # Not a closure over `trail`: that cycle would keep every activation alive.
+                trail.redo = partial(_normed, trail.call.run, args[1:], kwargs or {})
                 trail.tensor = func(*args, **kwargs or {})
                 trail.version = trail.tensor._version
                 return trail.tensor
@@ -81,6 +87,10 @@ class _Follow(Tap):
                     self.trails.clear()
                     break
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def _normed(run: Callable[[], Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    return F.batch_norm(run(), *args, **kwargs)
 
 
 @torch.no_grad()
