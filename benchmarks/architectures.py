@@ -43,7 +43,7 @@ RESULTS = ROOT / "benchmarks/results/architectures.json"
 TABLE = ROOT / "docs/architectures.md"
 BUDGET = 0.5
 TOLERANCE = 1e-6
-PEER_SECONDS = 60
+PEER_SECONDS = 30
 
 _TIMM = """
     mobilenetv1_100 mobilenetv2_100 mobilenetv3_large_100 legacy_xception ghostnet_100 mnasnet_100
@@ -190,11 +190,11 @@ def _deadline(seconds: int) -> Iterator[None]:
         raise TimeoutError(f"no result after {seconds} s")
 
     signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # again and again, in case it is caught
     try:
         yield
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def attempt(step: Any, *args: Any) -> Row:
@@ -258,7 +258,7 @@ rules were developed with these models at hand; the draw was fixed before any of
   It gets no settings for particular models; its `num_heads`, `channel_groups` and
   `customized_pruners` options exist to mend some of these failures by hand. *ok* means that the
   result runs in both modes and passes the same oracle; *wrong*, that it runs and does not;
-  *timed out*, that it had no result after a minute.
+  *timed out*, that it had no result after 30 seconds.
 - **The oracle** is the original with the removed channels' outgoing weights zeroed, in float64; see
   [tracing](tracing.md#how-it-is-tested).
 - **Floor** is the lowest budget that AMC can reach.
