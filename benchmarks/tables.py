@@ -1,7 +1,6 @@
 """Rewrite the tables of docs/results.md, each between its pair of comments, from results/."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -137,7 +136,9 @@ def write_tables() -> None:
     for name, table in tables.items():
         head, *body = (f"| {' | '.join(map(str, cells))} |" for cells in table)
         lines = "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
-        text = re.sub(f"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", lines + "\n", text)
+        before, start, rest = text.partition(f"<!-- {name} -->\n")
+        after = rest[rest.index("<!-- end -->") :]
+        text = before + start + (lines if body else "Not measured.") + "\n" + after
     PAGE.write_text(text, encoding="utf-8")
 
 
