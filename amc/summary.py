@@ -1,6 +1,6 @@
 """What a run measured. Plain data: it goes to the terminal and to `results.json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -19,6 +19,21 @@ class Figures:
     """How often the top class is the original's; None where outputs are not logits."""
     divergence: float
     """The adapter's divergence from the original's outputs, averaged over samples."""
+    latency: float | None = None
+    """Seconds for a batch on `Summary.runtime`; None where it was not timed."""
+    resolution: list[int] | None = None
+    """Height and width of the input, where they are not the original's."""
+
+
+@dataclass(frozen=True)
+class Drop:
+    """How many points of the metric a model loses, with its 95% confidence interval."""
+
+    points: float
+    low: float
+    high: float
+    enough: int | None
+    """How many samples would narrow the interval to a point each way; None if it is that narrow."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,8 @@ class Summary:
     """A run's figures, all on samples that it did not calibrate, search or train on."""
 
     models: dict[str, Figures]
-    """By stage: original, uniform, sensitivity, pruned (the agent's), and recovered if it ran."""
+    """By stage: original, uniform, sensitivity, pruned (the agent's), and recovered if it ran.
+    Where a smaller input alone meets the budget, "resolution" follows the original."""
     metric: str
     """What `Figures.score` is: "top-1" or the adapter's name for its metric."""
     measured_on: Literal["test", "held-out", "synthetic"]
@@ -39,6 +55,22 @@ class Summary:
     """The effort spent: images, episodes and steps."""
     seconds: dict[str, float]
     """Time taken, by phase."""
+    budget: dict[str, int] = field(default_factory=dict)
+    """The limits that were met: flops, params, or latency in nanoseconds."""
+    runtime: str = ""
+    """What was timed, such as "ONNX Runtime, 1 thread, batch 1"."""
+    drop: Drop | None = None
+    """Of the final model, under `max_drop`."""
+    baselines: dict[str, float] = field(default_factory=dict)
+    """The error of uniform and sensitivity, measured as an episode's is."""
+    curve: dict[str, list[Figures]] = field(default_factory=dict)
+    """Accuracy against cost, by series: "original", "AMC", and "sensitivity" without recovery."""
+    curve_samples: int = 0
+
+    @property
+    def final(self) -> Figures:
+        """Of the model that the run gives."""
+        return list(self.models.values())[-1]
 
 
 @dataclass(frozen=True)
