@@ -1,12 +1,15 @@
 """What a model would cost at other widths, without building it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from torch import nn
 
 from amc.graph import FIXED, ChannelGraph
+from amc.graph.flow import Term
 
 
 class Cost(Protocol):
@@ -40,13 +43,10 @@ class Span:
         return next(n / 1000 for n in range(1, 1001) if self.budget(n / 1000) >= self.least)
 
 
-class FlopsCost:
-    """Multiply-accumulates a sample, as `amc.cost.count.count_flops` would count them.
+class Polynomial:
+    """A sum of terms. Each is a product of dimensions, which are affine in the widths."""
 
-    Each operator's count is a product of dimensions, and each dimension is affine in the widths.
-    """
-
-    def __init__(self, graph: ChannelGraph) -> None:
+    def __init__(self, graph: ChannelGraph, terms: Sequence[Term]) -> None:
         groups = len(graph.groups)
         column = np.empty(graph.bundles + 1, np.int64)
         column[FIXED] = groups
@@ -56,15 +56,15 @@ class FlopsCost:
 
         # Row 0 pads the products. In the others: a dimension's share in each group, then in none.
         shares = {(0.0,) * groups + (1.0,): 0}
-        order = max((len(term.dims) for term in graph.terms), default=0)
-        self._factors = np.zeros((order, len(graph.terms)), np.int64)
-        for t, term in enumerate(graph.terms):
+        order = max((len(term.dims) for term in terms), default=0)
+        self._factors = np.zeros((order, len(terms)), np.int64)
+        for t, term in enumerate(terms):
             for d, dim in enumerate(term.dims):
                 share = np.bincount(column[dim], minlength=groups + 1) / len(dim)
                 self._factors[d, t] = shares.setdefault(tuple(share), len(shares))
         table = np.array(list(shares)).T
         self._slopes, self._offsets = table[:-1] / full[:, None], table[-1]
-        self._flops = np.array([term.flops for term in graph.terms], float)
+        self._flops = np.array([term.flops for term in terms], float)
         self.touched = (self._slopes[:, self._factors].any(1) @ self._flops).astype(np.int64)
 
     def __call__(self, widths: ArrayLike) -> NDArray[np.int64]:
@@ -72,3 +72,18 @@ class FlopsCost:
         total = fractions[..., self._factors].prod(-2) @ self._flops
         # Two samples were traced, so the exact total is a multiple of a half; counters round down.
         return (total + 0.25).astype(np.int64)
+
+
+class FlopsCost(Polynomial):
+    """Multiply-accumulates a sample, as `amc.cost.count.count_flops` would count them."""
+
+    def __init__(self, graph: ChannelGraph) -> None:
+        super().__init__(graph, graph.terms)
+
+
+class ParamsCost(Polynomial):
+    """The parameters of `model`, as `amc.cost.count.count_params` would count them."""
+
+    def __init__(self, graph: ChannelGraph, model: nn.Module) -> None:
+        terms = [Term(p.numel(), graph.dims_of(name)) for name, p in model.named_parameters()]
+        super().__init__(graph, terms)

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from amc.errors import AmcError
 from amc.graph.capture import Forward, Op, Program, Value, capture
+from amc.graph.channels import Ids
 from amc.graph.flow import Flow, Term
 from amc.graph.groups import Partition
 from amc.graph.movement import bounds
@@ -57,6 +58,10 @@ class ChannelGraph:
         self._bundle = found.bundle
         self._dims, self._attributes, self._arguments = flow.dims, flow.attributes, flow.arguments
         self._programs, self._forward, self._batch = programs, forward, batch
+
+    def dims_of(self, tensor: str) -> list[Ids]:
+        """The bundles along each dimension of a parameter or buffer that can change length."""
+        return [self._bundle[dim].ravel() for dim in self._dims.get(tensor, []) if dim is not None]
 
     def slice(self, model: nn.Module, keep: Mask) -> nn.Module:
         """A copy of `model` with only the bundles marked in `keep`, in their original order."""
