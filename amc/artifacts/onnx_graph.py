@@ -1,0 +1,72 @@
+"""A model as an ONNX graph, and a batch as that graph's inputs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from onnx_ir.passes import common as passes
+from onnxruntime import InferenceSession
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_unflatten
+
+from amc.artifacts.program import (
+    Forward,
+    exporting,
+    named_inputs,
+    named_outputs,
+    needed_inputs,
+    portable,
+    trace,
+)
+from amc.data import Batch
+from amc.errors import AmcError
+
+MAX_BYTES = 2**31
+"""Protobuf's limit on one message."""
+
+
+def to_onnx(model: nn.Module, forward: Forward, batch: Batch, dynamic: bool = False) -> bytes:
+    """The graph of `forward(model, batch)` in float32. Labels do not become inputs.
+
+    Without `dynamic` it takes batches of just this size and is meant for timing: simplifying it is
+    left to ONNX Runtime, which does that anyway and far sooner. `dynamic` needs two samples.
+    """
+    model = portable(model)
+    names = needed_inputs(model, forward, batch) if dynamic else list(named_inputs(batch))
+    program = trace(model, forward, batch, names if dynamic else ())
+    return convert(program, names, dynamic).SerializeToString()
+
+
+def convert(program: ExportedProgram, names: list[str], dynamic: bool) -> Any:
+    """The `onnx.ModelProto` of a program whose inputs have these names."""
+    if sum(tensor.nbytes for tensor in program.state_dict.values()) >= MAX_BYTES:
+        raise AmcError("cannot export the model to ONNX: one file holds at most 2 GB")
+    with exporting("the model to ONNX"):
+        converted = torch.onnx.export(program, optimize=dynamic, verbose=False)
+        assert converted is not None
+        model = converted.model
+        graph, spec = model.graph, program.call_spec.out_spec
+        outputs = named_outputs(tree_unflatten([torch.empty(0)] * spec.num_leaves, spec), names)
+        for value, name in zip([*graph.inputs, *graph.outputs], [*names, *outputs], strict=True):
+            value.name = name
+        passes.NameFixPass()(model)  # a value inside may have had one of those names
+        passes.RemoveUnusedNodesPass()(model)
+        for value in list(graph.inputs):
+            if not value.uses() and not value.is_graph_output():
+                graph.inputs.remove(value)
+        passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with their paths
+        return converted.model_proto
+
+
+def feed(session: InferenceSession | Iterable[str], batch: Batch) -> dict[str, np.ndarray]:
+    """The inputs of a graph of `to_onnx`, given its session or the names of its inputs."""
+    if isinstance(session, InferenceSession):
+        session = [node.name for node in session.get_inputs()]
+    tensors = named_inputs(batch)
+    return {name: _array(tensors[name]) for name in session}
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).contiguous().numpy(force=True)
