@@ -30,21 +30,21 @@ MAX_BYTES = 2**31
 def to_onnx(model: nn.Module, forward: Forward, batch: Batch, dynamic: bool = False) -> bytes:
     """The graph of `forward(model, batch)` in float32. Labels do not become inputs.
 
-    Without `dynamic` it takes batches of just this size and is meant for timing: simplifying it is
-    left to ONNX Runtime, which does that anyway and far sooner. `dynamic` needs two samples.
+    It takes batches of just this size, or with `dynamic`, which needs two samples, of any size.
     """
     model = portable(model)
     names = needed_inputs(model, forward, batch) if dynamic else list(named_inputs(batch))
     program = trace(model, forward, batch, names if dynamic else ())
-    return convert(program, names, dynamic).SerializeToString()
+    return convert(program, names).SerializeToString()
 
 
-def convert(program: ExportedProgram, names: list[str], dynamic: bool) -> Any:
+def convert(program: ExportedProgram, names: list[str]) -> Any:
     """The `onnx.ModelProto` of a program whose inputs have these names."""
     if sum(tensor.nbytes for tensor in program.state_dict.values()) >= MAX_BYTES:
         raise AmcError("cannot export the model to ONNX: one file holds at most 2 GB")
     with exporting("the model to ONNX"):
-        converted = torch.onnx.export(program, optimize=dynamic, verbose=False)
+        # Given the graph as it is translated, ONNX Runtime folds no batch norm and no activation.
+        converted = torch.onnx.export(program, optimize=True, verbose=False)
         assert converted is not None
         model = converted.model
         graph, spec = model.graph, program.call_spec.out_spec
