@@ -1,15 +1,18 @@
 """What can be pruned in a model, found without pruning it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from amc.cost.count import count_params
-from amc.cost.model import FlopsCost, Span
+from amc.cost.model import Cost, FlopsCost, ParamsCost, Span
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.errors import AmcError
-from amc.graph import trace
+from amc.graph import ChannelGraph, trace
+from amc.latency import Runtime, latency_model, traffic_cost
+from amc.progress import SILENT, Progress
+from amc.runtime import pick_device
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,20 @@ class GroupFacts:
     """How many widths are legal."""
     share: float
     """Of all FLOPs, those of the layers that the group touches. Neighbours overlap."""
+    traffic_share: float
+    """The same for the numbers that are read from and written to memory."""
+    latency_share: float | None
+    """The same for the time, by the latency model."""
+
+
+@dataclass(frozen=True)
+class LatencyFacts:
+    seconds: float
+    """For one batch."""
+    floor: float
+    """The lowest reachable budget at widths that the runtime is fast at."""
+    step: int
+    """Those widths are multiples of this many channels."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +48,12 @@ class Inspection:
     flops: int
     params: int
     floor: float
-    """The lowest reachable budget, rounded up so that it can be asked for."""
+    """The lowest reachable budget of FLOPs, rounded up so that it can be asked for."""
+    params_floor: float
+    runtime: str
+    latency: LatencyFacts | None
+    untimed: str | None
+    """Why `latency` is None."""
 
 
 def architecture(model: str, weights: Path | None, preprocessing: dict[str, Any]) -> Adapter:
@@ -48,22 +70,69 @@ def architecture(model: str, weights: Path | None, preprocessing: dict[str, Any]
     return adapter
 
 
-def inspect(adapter: Adapter, data: Any = None) -> Inspection:
-    """Trace the adapter's model. `data` is needed only where the input size is not known."""
+def inspect(
+    adapter: Adapter,
+    data: Any = None,
+    runtime: Runtime | None = None,
+    timings: Path | None = None,
+    progress: Progress = SILENT,
+) -> Inspection:
+    """Trace the adapter's model, and time it on `runtime`, by default ONNX Runtime.
+
+    `data` is needed only where the input size is not known.
+    """
+    runtime = runtime or Runtime()
+    pick_device(runtime.device)
     example = adapter.example(adapter.samples(data))
     model = adapter.build().eval()
     graph = trace(model, adapter.forward, example, adapter.leave_alone)
-    cost = FlopsCost(graph)
-    span = Span.of(graph, cost)
+    flops, params = FlopsCost(graph), ParamsCost(graph, model)
+
+    latency, untimed = None, None
+    latency_shares: Sequence[float | None] = [None] * len(graph.groups)
+    try:
+        timed = latency_model(runtime, model, adapter.forward, example, graph, progress, timings)
+    except AmcError as error:
+        if timings is not None:  # then the fault is in the folder, not the model
+            raise
+        untimed = str(error)
+    else:
+        cost = timed.cost(graph)
+        least = int(cost([timed.widths(group)[0] for group in graph.groups]))
+        span = Span(least, Span.of(graph, cost).full)
+        latency = LatencyFacts(span.full / 1e9, _floor(span), timed.step)
+        latency_shares = _shares(graph, cost)
+
+    shares = _shares(graph, flops), _shares(graph, traffic_cost(graph)), latency_shares
     groups = [
         GroupFacts(
             name=group.name,
             channels=group.channels,
             fewest=group.channels * group.widths[0] // group.widths[-1],
             widths=len(group.widths),
-            share=float(touched / span.full),
+            share=share,
+            traffic_share=traffic_share,
+            latency_share=latency_share,
         )
-        for group, touched in zip(graph.groups, cost.touched, strict=True)
+        for group, share, traffic_share, latency_share in zip(graph.groups, *shares, strict=True)
     ]
-    floor = span.floor if groups else 1.0
-    return Inspection(groups, graph.frozen, span.full, count_params(model), floor)
+    flops_span, params_span = Span.of(graph, flops), Span.of(graph, params)
+    return Inspection(
+        groups=groups,
+        frozen=graph.frozen,
+        flops=flops_span.full,
+        params=params_span.full,
+        floor=_floor(flops_span),
+        params_floor=_floor(params_span),
+        runtime=str(runtime),
+        latency=latency,
+        untimed=untimed,
+    )
+
+
+def _shares(graph: ChannelGraph, cost: Cost) -> list[float]:
+    return (cost.touched / Span.of(graph, cost).full).tolist()
+
+
+def _floor(span: Span) -> float:
+    return span.floor if span.least < span.full else 1.0
