@@ -1,14 +1,16 @@
 """A model as an ONNX graph, and a batch as that graph's inputs."""
 
 from collections.abc import Iterable
-from typing import Any
+from operator import attrgetter
 
 import numpy as np
 import torch
+from onnx import ModelProto
 from onnx_ir.passes import common as passes
 from onnxruntime import InferenceSession
 from torch import nn
 from torch.export import ExportedProgram
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.utils._pytree import tree_unflatten
 
 from amc.artifacts.program import (
@@ -18,6 +20,7 @@ from amc.artifacts.program import (
     named_outputs,
     needed_inputs,
     portable,
+    record,
     trace,
 )
 from amc.data import Batch
@@ -35,16 +38,18 @@ def to_onnx(model: nn.Module, forward: Forward, batch: Batch, dynamic: bool = Fa
     model = portable(model)
     names = needed_inputs(model, forward, batch) if dynamic else list(named_inputs(batch))
     program = trace(model, forward, batch, names if dynamic else ())
-    return convert(program, names).SerializeToString()
+    return convert(program, names, dynamic).SerializeToString()
 
 
-def convert(program: ExportedProgram, names: list[str]) -> Any:
-    """The `onnx.ModelProto` of a program whose inputs have these names."""
+def convert(program: ExportedProgram, names: list[str], dynamic: bool) -> ModelProto:
+    """The graph of a program whose inputs have these names."""
     if sum(tensor.nbytes for tensor in program.state_dict.values()) >= MAX_BYTES:
         raise AmcError("cannot export the model to ONNX: one file holds at most 2 GB")
+    axes = [{0: "batch"} for _ in names] if dynamic else None
+    program = _fold_norms(program, dynamic)
     with exporting("the model to ONNX"):
         # Given the graph as it is translated, ONNX Runtime folds no batch norm and no activation.
-        converted = torch.onnx.export(program, optimize=True, verbose=False)
+        converted = torch.onnx.export(program, dynamic_shapes=axes, optimize=True, verbose=False)
         assert converted is not None
         model = converted.model
         graph, spec = model.graph, program.call_spec.out_spec
@@ -66,6 +71,40 @@ def feed(session: InferenceSession | Iterable[str], batch: Batch) -> dict[str, n
         session = [node.name for node in session.get_inputs()]
     tensors = named_inputs(batch)
     return {name: _array(tensors[name]) for name in session}
+
+
+def _fold_norms(program: ExportedProgram, dynamic: bool) -> ExportedProgram:
+    """Fold batch norms into convolutions. The converter would too, after translating each one.
+
+    That takes longer than tracing again.
+    """
+    aten = torch.ops.aten
+    if not program.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+        return program
+    with exporting("the model to ONNX"), torch.no_grad():
+        module = program.module()
+        graph = module.graph
+        for norm in graph.find_nodes(op="call_function", target=aten.batch_norm.default):
+            conv, gamma, beta, mean, variance, training, _, eps, *_ = norm.args
+            if conv.target is not aten.conv2d.default or len(conv.users) > 1 or training:
+                continue
+            x, weight, bias, *geometry = (*conv.args, None) if len(conv.args) == 2 else conv.args
+            nodes = weight, bias, mean, variance, gamma, beta
+            if any(node is not None and node.op != "get_attr" for node in nodes):
+                continue
+            tensors = [node and attrgetter(node.target)(module) for node in nodes]
+            folded = fuse_conv_bn_weights(*tensors[:4], eps, *tensors[4:])
+            names = f"{norm.name}_weight", f"{norm.name}_bias"
+            for name, parameter in zip(names, folded, strict=True):
+                module.register_parameter(name, parameter)
+            with graph.inserting_before(conv):
+                conv.args = (x, *map(graph.get_attr, names), *geometry)
+            norm.replace_all_uses_with(conv)
+            graph.erase_node(norm)
+        graph.eliminate_dead_code()
+        module.delete_all_unused_submodules()
+        module.recompile()
+    return record(module, program.example_inputs[0], dynamic)
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

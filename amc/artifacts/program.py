@@ -1,16 +1,17 @@
 """A model and its adapter's `forward` as one `torch.export` program, from tensors to tensors."""
 
+import gc
 import logging
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 
 from amc.copying import clone, move
@@ -38,10 +39,16 @@ def trace(
     """
     blank = tree_map_only(Tensor, _zeros, batch)
     inputs = [x for name, x in named_inputs(blank).items() if not dynamic or name in dynamic]
-    shapes = (tuple({0: Dim.DYNAMIC} for _ in inputs),) if dynamic else None
-    call = _Call(model, forward, blank, inputs).eval()
+    return record(_Call(model, forward, blank, inputs).eval(), inputs, bool(dynamic))
+
+
+def record(module: nn.Module, inputs: Sequence[Tensor], dynamic: bool) -> ExportedProgram:
+    """The program of `module(*inputs)`."""
+    shapes = ShapesCollection()
+    for x in inputs if dynamic else ():
+        shapes[x] = {0: Dim.DYNAMIC}
     with exporting("the model at any batch size" if dynamic else "the model"), torch.no_grad():
-        return torch.export.export(call, tuple(inputs), dynamic_shapes=shapes, strict=False)
+        return torch.export.export(module, tuple(inputs), dynamic_shapes=shapes, strict=False)
 
 
 def needed_inputs(model: nn.Module, forward: Forward, batch: Batch) -> list[str]:
@@ -76,8 +83,11 @@ def named_outputs(outputs: Any, inputs: Iterable[str]) -> dict[str, Tensor]:
 @contextmanager
 def exporting(what: str) -> Iterator[None]:
     """Keep the exporters' logs off the terminal, and turn their failures into one line."""
-    level = logging.root.manager.disable
+    level, collecting = logging.root.manager.disable, gc.isenabled()
+    silence = logging.NullHandler()  # without a handler, `logging.warning` installs one for good
+    logging.root.addHandler(silence)
     logging.disable(logging.CRITICAL)
+    gc.disable()  # it would take a sixth of the time, and find little
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             yield
@@ -91,6 +101,9 @@ def exporting(what: str) -> Iterator[None]:
         raise AmcError(f"cannot export {what}: {cause}") from error
     finally:
         logging.disable(level)
+        logging.root.removeHandler(silence)
+        if collecting:
+            gc.enable()
 
 
 class _Call(nn.Module):
