@@ -28,7 +28,7 @@ class GroupFacts:
     traffic_share: float
     """The same for the numbers that are read from and written to memory."""
     latency_share: float | None
-    """The same for the time, by the latency model."""
+    """The same for the time by the latency model, less the fixed cost of each operator."""
 
 
 @dataclass(frozen=True)

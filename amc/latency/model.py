@@ -66,6 +66,8 @@ def fit(
     used = sorted({row[name] for name in probes if name not in finer})
     rates, step, narrow = _solve(amounts[used], times[used], typical), STEPS[0], row[NARROW]
     for name, candidate in finer.items():
+        if row[name] == narrow:  # no legal width is of this kind
+            continue
         promised = 1 - amounts[row[name]] @ rates / (amounts[narrow] @ rates)
         saved = 1 - times[row[name]] / times[narrow]
         if saved < min(promised / 3, promised - NOISE):

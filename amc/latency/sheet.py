@@ -30,7 +30,7 @@ def read_sheet(path: Path, files: Sequence[str]) -> list[float]:
             raise AmcError(f"{place} has more cells than the header: write decimals as in 1.5")
         number = _NUMBER.fullmatch(cell)
         if not number or not 0 < float(number[1].replace(",", ".")) < math.inf:
-            raise AmcError(f"{place}: {cell!r} is not a time in milliseconds, such as 12.5")
+            raise AmcError(f"{place}: {cell!r} is not plain milliseconds, such as 1234.5")
         places[file], numbers[file] = place, number[1]
     if missing := [file for file in files if file not in numbers]:
         raise AmcError(f"{path} has no row for {', '.join(missing)}")

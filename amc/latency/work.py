@@ -43,6 +43,7 @@ def work(graph: ChannelGraph) -> dict[str, list[Term]]:
     """How much of each kind of work the model does in eval mode."""
     found: dict[str, list[Term]] = {kind: [] for kind in TYPICAL_RATES}
     found["flops"] += graph.terms
+    found["operators"].append(Term(1, []))  # the call of the model itself
     for layer in graph.layers:
         dims = [layer.inputs] if layer.depthwise else [layer.inputs, layer.outputs]
         found[_layer_kind(layer)].append(Term(layer.flops, dims))
