@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from amc.data import Samples
     from amc.envs.adapters import Adapter
 
-CPU_BATCH_VALUES = 4 * 3 * 224 * 224  # few enough for the activations to stay in cache
+CPU_BATCH_VALUES = 8 * 3 * 224 * 224  # few enough for the activations to stay in cache
 MAX_BATCH = 32
 KEPT_BYTES = 256 * 2**20
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from amc.graph import ChannelGraph
 
 CHUNK = 8
-"""The usual samples in a batch. On a CPU, larger ones fall out of the cache."""
+"""The usual samples in a batch."""
 
 MAX_BATCH_VALUES = 2**26
 """In the largest activation of any batch."""
@@ -25,6 +25,8 @@ class Plan:
 
     chunk: int
     """Samples in a batch: more than `CHUNK` for a model so small that overhead would dominate."""
+    batch: int
+    """Samples that a candidate runs at once, where it is scored on many: a number of chunks."""
     synthetic: int
     calibration: int
     gradient: int
@@ -81,6 +83,7 @@ def make_plan(
     usual_episodes = 0 if synthetic else min(400 * effort**0.5, 12 * groups + 100)
     return Plan(
         chunk=chunk,
+        batch=chunk * min(max(int(MAX_BATCH_VALUES / largest / chunk), 1), 4),
         synthetic=synthetic,
         calibration=calibration,
         gradient=count(256, 2, min(calibration, 512)),

@@ -52,8 +52,10 @@ OPTIONS = {
     "no-recover": ["--no-recover"],
     **{agent: ["--no-recover", "--agent", agent] for agent in ("random", "ppo", "td3")},
     "paper": ["--no-recover", "--cold-start", "--ranking", "magnitude", "--error", "top1"],
-    **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (90, 600)},
+    **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (90, 240)},
 }
+UNTIMED = ("random", "ppo", "td3", "paper")
+"""No table gives these rows' time, so they may share the machine."""
 PEERS = ("magnitude", "taylor", "isomorphic")
 
 
@@ -61,7 +63,7 @@ def names() -> Iterator[str]:
     """case/budget/method/seed. A peer comes after the run whose recovery time it is given."""
     for method in ("defaults", "random", *PEERS, "fastnas"):
         yield from (f"mobilenetv2/0.5/{method}/{seed}" for seed in range(3))
-    for method in ("no-data", "ppo", "td3", "limit-90", "limit-600"):
+    for method in ("no-data", "ppo", "td3", "limit-90", "limit-240"):
         yield f"mobilenetv2/0.5/{method}/0"
     yield from (f"mobilenetv2/0.7/{method}/0" for method in ("defaults", *PEERS))
     for case in ("resnet56", "resnet18", "mobilenetv3"):
@@ -91,6 +93,8 @@ def ours(data: Path, case: Case, flops: str, method: str, seed: str) -> Row:
         summary = json.loads(Path(folder, "results.json").read_text())
     peak = usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
     found = {key: summary[key] for key in ("models", "counts", "samples")}
+    if method in UNTIMED:
+        return found
     timing = {"seconds": round(seconds, 1), "phases": summary["seconds"]}
     return found | timing | {"peak_mb": peak, "search_mb": searching}
 
@@ -102,21 +106,24 @@ def main() -> None:
     parser.add_argument("--again", action="store_true")
     args = parser.parse_args()
     path = RESULTS / "accuracy.json"
-    rows = json.loads(path.read_text()) if path.exists() else {}
+
+    def read() -> dict[str, Row]:
+        return json.loads(path.read_text()) if path.exists() else {}
+
     for name in dict.fromkeys(n for p in args.patterns for n in names() if fnmatch(n, p)):
-        if name in rows and not args.again:
+        if name in (rows := read()) and not args.again:
             continue
         print(name, flush=True)
         case, flops, method, seed = name.split("/")
         if method in OPTIONS:
-            rows[name] = ours(args.data, CASES[case], flops, method, seed)
+            row = ours(args.data, CASES[case], flops, method, seed)
         else:
             from peer_rows import peer_row
 
-            twin = rows.get(f"{case}/{flops}/defaults/{seed}", {})
-            recovery = twin.get("phases", {}).get("recover", 0)
-            rows[name] = peer_row(args.data, CASES[case], float(flops), method, int(seed), recovery)
-        path.write_text(json.dumps(rows, indent=1, sort_keys=True) + "\n")
+            twins = [r for n, r in rows.items() if n.startswith(f"{case}/{flops}/defaults/")]
+            recovery = max((twin["phases"]["recover"] for twin in twins), default=0)
+            row = peer_row(args.data, CASES[case], float(flops), method, int(seed), recovery)
+        path.write_text(json.dumps(read() | {name: row}, indent=1, sort_keys=True) + "\n")
         write_tables()
 
 

@@ -50,7 +50,8 @@ def peer_row(
             models["recovered"] = peers.recalibrate(trained, batches)
         seconds = time.perf_counter() - start
         figures = measure(adapter, original, models, test, CPU)
-    return {"models": {k: asdict(v) for k, v in figures.items()}, "seconds": round(seconds, 1)}
+    found = {name: asdict(each) for name, each in figures.items()}
+    return {"models": found, "seconds": round(seconds, 1), "phases": {"recover": recovery}}
 
 
 def fine_tune(

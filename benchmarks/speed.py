@@ -36,15 +36,16 @@ def rate(run: Callable[[], object], images: int, repeats: int = 5) -> float:
 @torch.no_grad()
 def main(data: Path) -> None:
     adapter = resolve("mobilenetv2")
-    samples = adapter.samples(data / "imagenet-train")[:128]
-    original, (images, _) = adapter.build().eval(), samples.batch()
-    rates = {"plain": rate(lambda: original(images[:50]), 50, repeats=10)}
+    samples = adapter.samples(data / "imagenet-train")[:512]
+    original, (images, _) = adapter.build().eval(), samples[:128].batch()
+    rates = {"plain": rate(lambda: original(images[:50]), 50, repeats=5)}
 
     problem = prepare_for_env(adapter, images, flops=0.5, device="cpu")
     widths, evaluator = sensitivity(problem), problem.evaluator
     with working(0):
         chunks = evaluator.chunks(samples)
-        rates["evaluator"] = rate(lambda: evaluator.outputs(widths, chunks), len(samples))
+        rates["evaluator"] = rate(lambda: evaluator.outputs(widths, chunks), len(samples), 3)
+        rates["selection"] = rate(lambda: evaluator.outputs(widths, chunks[:16]), 128)
         rates["episode"] = rate(lambda: evaluator.outputs(widths, chunks[:1]), evaluator.chunk, 20)
 
     with tempfile.TemporaryDirectory() as folder:

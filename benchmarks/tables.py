@@ -24,7 +24,6 @@ METHODS = {
     "defaults": "**AMC**",
     "no-recover": "**AMC**",
     "no-data": "AMC, no data",
-    "paper": "AMC, the paper's recipe",
     "magnitude": "Torch-Pruning, magnitude",
     "taylor": "Torch-Pruning, Taylor",
     "isomorphic": "Torch-Pruning, isomorphic",
@@ -107,7 +106,8 @@ def speed(rates: Row) -> Iterator[Iterable[object]]:
     yield "", "Images a second", "Times plain PyTorch"
     titles = {
         "plain": "Plain PyTorch on the original (fp32, NCHW, batch 50)",
-        "evaluator": "The evaluator on a candidate: slice, refit, recalibrate, run 128 images",
+        "evaluator": "The evaluator on a candidate: slice, refit, recalibrate, run 512 images",
+        "selection": "The same on 128 images",
         "episode": "The same on the 8 images of one episode",
         "onnxruntime": "ONNX Runtime on that candidate, already built (batch 8)",
     }

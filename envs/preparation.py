@@ -86,7 +86,8 @@ def prepare(
     )
     rank = rank_by_surgeon if settings.ranking == "surgeon" else rank_by_magnitude
     orders = [rank(model, g, statistics.values()) for g in progress.track(graph.groups, "rank")]
-    evaluator = Evaluator(Pruner(model, graph, statistics, orders), adapter.forward, plan.chunk)
+    pruner = Pruner(model, graph, statistics, orders)
+    evaluator = Evaluator(pruner, adapter.forward, plan.chunk, plan.batch)
 
     chunks = evaluator.chunks(splits.reward)
     decisions = probe(subject, evaluator, chunks[: plan.probe // plan.chunk], progress)

@@ -1,6 +1,7 @@
 """Statistics, ranking, refit and recalibration, against the same sums done the slow way."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from amc.graph import trace
 from amc.pruning import statistics as calibration
 from amc.pruning.distance import distance
 from amc.pruning.evaluator import Evaluator
+from amc.pruning.folding import Folded
 from amc.pruning.pruner import Pruner
 from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
 from amc.pruning.refit import refit
@@ -276,8 +278,45 @@ def test_recalibration_restores_the_originals_moments(chain):
 
     assert mismatch(evaluator.pruner.build([6])(inputs), inputs) > 0.03
     assert mismatch(evaluator.finish([6], chunks)(inputs), inputs) < 0.003
-    for outputs, chunk in zip(evaluator.outputs([6], chunks), chunks, strict=True):
-        assert mismatch(outputs, chunk.batch) < 1e-3
+    for chunk in chunks:
+        assert mismatch(*evaluator.outputs([6], [chunk]), chunk.batch) < 1e-3
+
+
+@pytest.mark.parametrize("batch", [8, 16, 32])
+@pytest.mark.parametrize("count", [32, 29])
+def test_many_chunks_score_as_the_model_that_was_finished_on_the_first(chain, batch, count):
+    model, inputs = chain
+    evaluator, chunks = evaluator_for(model, inputs[:count])
+    evaluator.batch = batch
+    finished = evaluator.finish([6], chunks[:1])
+    torch.testing.assert_close(evaluator.outputs([6], chunks), [finished(c.batch) for c in chunks])
+
+
+class DoubledNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, 2 * self.weight, self.bias)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm2d, DoubledNorm, partial(nn.BatchNorm2d, affine=False)]
+)
+def test_folding_changes_neither_outputs_nor_gradients(norm):
+    inputs = torch.randn(8, 3, 4, 4)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), norm(8), nn.ReLU(), conv_bn(8, 8, 1)).eval()
+    for name, tensor in model.state_dict().items():
+        if "batches" not in name:
+            tensor.uniform_(0.5, 1.5)
+    folded = Folded(model, trace(model, lambda m, x: m(x), inputs[:2]).layers)
+
+    @torch.enable_grad()
+    def run():
+        outputs = model(inputs)
+        return outputs, torch.autograd.grad(outputs.square().mean(), list(model.parameters()))
+
+    with folded:
+        runs = [run(), run()]
+    torch.testing.assert_close(runs, 2 * [run()], rtol=1e-4, atol=1e-4)
+    assert len(folded.norms) == (1 if norm is DoubledNorm else 2)
 
 
 def test_a_candidate_does_not_depend_on_those_before_it(chain):
@@ -286,7 +325,7 @@ def test_a_candidate_does_not_depend_on_those_before_it(chain):
     original, first = model(inputs), evaluator.outputs([6], chunks)
     for width in (2, 6, 12):
         evaluator.finish([width], chunks)[1][0].weight.zero_()
-    torch.testing.assert_close(evaluator.outputs([6], chunks[::-1])[::-1], first, rtol=0, atol=0)
+    torch.testing.assert_close(evaluator.outputs([6], chunks), first, rtol=0, atol=0)
     assert torch.equal(model(inputs), original)
 
 

@@ -107,6 +107,17 @@ def test_distillation_follows_the_original_better_on_unseen_images(tiny_net, tin
     assert after < 0.8 * before
 
 
+def test_a_rate_that_is_too_high_backs_off(tiny_net, tiny_images, monkeypatch):
+    seen, unseen = tiny_images.split(128)
+    monkeypatch.setattr("amc.training.distil.RATE", 0.3)
+    watched = distilled(tiny_net, seen, 70)[1]
+    monkeypatch.setattr("amc.training.distil.TRIAL_STEPS", ())
+    blind = distilled(tiny_net, seen, 70)[1]
+    assert F.mse_loss(watched(unseen), tiny_net(unseen)) < F.mse_loss(
+        blind(unseen), tiny_net(unseen)
+    )
+
+
 def test_a_model_that_takes_only_one_large_size_is_trained_at_that_size():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 8, 32, 32), nn.ReLU(), nn.Flatten(), nn.Linear(128, 4))

@@ -12,6 +12,7 @@ from amc.copying import clone
 from amc.data import Samples
 from amc.plan import CHUNK
 from amc.pruning.distance import distance
+from amc.pruning.folding import Folded
 from amc.pruning.pruner import Pruner
 from amc.pruning.refit import Mask
 from amc.pruning.renorm import lines
@@ -23,6 +24,9 @@ from amc.training.optimizer import WhitenedAdam
 
 RATE = 5e-3
 WARM_UP_STEPS = 10
+TRIAL_STEPS, TOLERATED_RISE, BACK_OFF = (10, 20, 30, 40, 60), 1.06, 0.65
+"""A deep or lightly pruned model has less to gain than the steps' noise costs it. So the rate backs
+off while the error on one fixed batch stands above where it started."""
 FEATURE_WEIGHT = 20.0
 MAX_VECTOR_WEIGHTS = 2**19
 """A larger layer that sees one vector a sample is not trained: it is slow, and overfits."""
@@ -64,6 +68,7 @@ def distil(
     layers = [x for x in pruner.statistics if len(x.inputs) <= len(x.outputs)]
     layers += list(pruner.statistics)[-1:]
     kept = {x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=device) for x in layers}
+    folded = {model: Folded(model, pruner.graph.layers) for model in (student, teacher)}
 
     def run(model: nn.Module, batch: Any) -> tuple[Any, list[Tensor]]:
         features = []
@@ -78,22 +83,36 @@ def distil(
             features.append(x.index_select(-1, kept[call.layer]) if model is teacher else x)
             return call.run()
 
-        with Tap(model, layers, visit):
+        with folded[model], Tap(model, layers, visit):
             return forward(model, batch), features
 
     generator = torch.Generator().manual_seed(seed)
     small = _takes_small_images(teacher, forward, samples[:2].batch(device), generator)
     batches = _shuffled(samples, size, device, generator)
-    for step, done in enumerate(schedule, 1):
+
+    @torch.no_grad()
+    def lesson(done: float) -> tuple[Any, Any, list[Tensor]]:
         batch = augment(next(batches), small and done < SMALL_UNTIL, generator)
         if plain:
             batch = tree_map_only(Tensor, Tensor.contiguous, batch)
-        with torch.no_grad():
-            reference, wanted = run(teacher, batch)
+        return batch, *run(teacher, batch)
+
+    def loss(batch: Any, reference: Any, wanted: list[Tensor]) -> Tensor:
         outputs, found = run(student, batch)
-        loss = output_loss(outputs, reference) + FEATURE_WEIGHT * distance(found, wanted)
-        loss.backward()
-        optimizer.step(RATE * min(step / WARM_UP_STEPS, 1) * (1 - done))
+        return output_loss(outputs, reference) + FEATURE_WEIGHT * distance(found, wanted)
+
+    trial, _, wanted = lesson(0)
+
+    @torch.no_grad()
+    def trial_error() -> float:
+        return float(distance(run(student, trial)[1], wanted))
+
+    rate, tolerated = RATE, TOLERATED_RISE * trial_error()
+    for step, done in enumerate(schedule, 1):
+        loss(*lesson(done)).backward()
+        optimizer.step(rate * min(step / WARM_UP_STEPS, 1) * (1 - done))
+        if step in TRIAL_STEPS and trial_error() > tolerated:
+            rate *= BACK_OFF
     return student.requires_grad_(False)
 
 
