@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -92,8 +93,9 @@ def _fold_norms(program: ExportedProgram, dynamic: bool) -> ExportedProgram:
             nodes = weight, bias, mean, variance, gamma, beta
             if any(node is not None and node.op != "get_attr" for node in nodes):
                 continue
-            tensors = [node and attrgetter(node.target)(module) for node in nodes]
-            folded = fuse_conv_bn_weights(*tensors[:4], eps, *tensors[4:])
+            read: list[Any] = [node and attrgetter(node.target)(module) for node in nodes]
+            weight, bias, mean, variance, gamma, beta = read
+            folded = fuse_conv_bn_weights(weight, bias, mean, variance, eps, gamma, beta)
             names = f"{norm.name}_weight", f"{norm.name}_bias"
             for name, parameter in zip(names, folded, strict=True):
                 module.register_parameter(name, parameter)

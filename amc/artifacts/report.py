@@ -1,0 +1,109 @@
+"""A run as one HTML page that needs no other file, no script and no network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from amc import wording
+from amc.artifacts.charts import COSTS, cost_chart, search_chart
+from amc.summary import Episode, Figures, Summary
+
+STAGES = {
+    "resolution": "the original on a smaller input",
+    "uniform": "the same fraction of every layer",
+    "sensitivity": "widths by each layer's sensitivity",
+    "recovered": "pruned, then distilled",
+}
+
+
+@dataclass(frozen=True)
+class _Headline:
+    label: str
+    value: str
+    detail: str
+
+
+def render(title: str, summary: Summary, episodes: list[Episode], command: str) -> str:
+    """The page. `command` is the one that repeats the run."""
+    quality = wording.quality(summary.final)
+    series, cost, plotted = _curve(summary)
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = files("amc.artifacts").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        title=title,
+        summary=summary,
+        command=command,
+        wording=wording,
+        stages=STAGES,
+        quality=quality,
+        budget=[_amount(kind, limit) for kind, limit in summary.budget.items()],
+        headlines=_headlines(summary, quality),
+        columns=_columns(summary, quality),
+        curve_axes=f"{_label(summary, plotted)} against {COSTS[cost]}",
+        curve=cost_chart(series, cost, plotted),
+        search=episodes and search_chart(episodes, summary.baselines),
+        phases={phase: s for phase, s in summary.seconds.items() if phase != "total"},
+    )
+
+
+def _label(summary: Summary, quality: str) -> str:
+    return summary.metric if quality == "score" else quality
+
+
+def _quality(figures: Figures, quality: str) -> str:
+    value = getattr(figures, quality)
+    return f"{value:.3g}" if quality == "divergence" else wording.percent(value)
+
+
+def _amount(kind: str, limit: int) -> str:
+    if kind == "latency":
+        return wording.milliseconds(limit / 1e9)
+    return f"{wording.count(limit)} {COSTS[kind]}"
+
+
+def _headlines(summary: Summary, quality: str) -> list[_Headline]:
+    final, original = summary.final, summary.models.get("original")
+    detail = "with the original" if quality == "agreement" else "from the original"
+    if quality == "score":
+        detail = f"from {_quality(original, quality)}" if original else ""
+    found = [_Headline(_label(summary, quality), _quality(final, quality), detail)]
+    if original and original.latency and final.latency:
+        times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
+        found.append(_Headline("measured speed-up", wording.speed_up(final, original), times))
+    for cost in ("flops", "params"):
+        now, before = getattr(final, cost), getattr(original, cost, 0)
+        detail = f"{wording.percent(now / before)} of {wording.count(before)}" if before else ""
+        found.append(_Headline(COSTS[cost], wording.count(now), detail))
+    return found
+
+
+def _columns(summary: Summary, quality: str) -> dict[str, list[str]]:
+    """A cell for each model, under each figure that any of them has."""
+    original = summary.models.get("original")
+    cells: dict[str, Callable[[Figures], str]] = {
+        _label(summary, quality): lambda row: _quality(row, quality),
+        "speed-up": lambda row: wording.speed_up(row, original) if original else "-",
+        "latency": lambda row: wording.milliseconds(row.latency),
+        "FLOPs": lambda row: wording.count(row.flops),
+        "parameters": lambda row: wording.count(row.params),
+        "divergence": lambda row: _quality(row, "divergence"),
+    }
+    columns = {name: list(map(cell, summary.models.values())) for name, cell in cells.items()}
+    return {name: column for name, column in columns.items() if set(column) != {"-"}}
+
+
+def _curve(summary: Summary) -> tuple[dict[str, list[Figures]], str, str]:
+    """The series, and the fields for x and y. Without a curve, the table's models stand in."""
+    series = {name: points for name, points in summary.curve.items() if points}
+    series = series or {name: [figures] for name, figures in summary.models.items()}
+    points = [point for points in series.values() for point in points]
+
+    def first_known(*fields: str) -> str:
+        return next(f for f in fields if all(getattr(point, f) is not None for point in points))
+
+    cost = first_known(*summary.budget, "flops")
+    return series, cost, first_known("score", "agreement", "divergence")
