@@ -1,7 +1,9 @@
 """Let any of the learning agents play, and note what it tried."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.noise import NormalActionNoise
 
 from amc.agents.ddpg import SIGMA_START, WARM_UP, AmcDDPG
@@ -28,22 +30,39 @@ class Outcome:
     """The env's last."""
     greedy: bool
     """Whether the episode was played without exploration."""
+    actions: Sequence[Any]
 
 
 def search(
-    name: str, env: Env, steps: int, episodes: int, seed: int, cold_start: bool
-) -> Iterator[Outcome]:
-    """Play `episodes` episodes of `steps` steps, and a few greedy ones late in the search."""
+    name: str,
+    env: Env,
+    steps: int,
+    episodes: int,
+    seed: int,
+    cold_start: bool,
+    log: Path | None = None,
+) -> Generator[Outcome, None, None]:
+    """Play `episodes` episodes of `steps` steps, and a few greedy ones late in the search.
+
+    With `log`, SB3's logger writes to that folder for TensorBoard.
+    """
     recorder = _Recorder(env)
     agent = _make(name, recorder, steps, episodes, seed, cold_start)
-    agent.set_logger(Logger(None, []))  # or each `learn` would leave a temporary folder
-    for played in range(1, episodes + 1):
-        if not recorder.outcomes:
-            with torch.enable_grad():
-                agent.learn(steps, reset_num_timesteps=False)
-        yield recorder.outcomes.pop(0)
-        if played in greedy_after(episodes):
-            yield play_greedily(agent, env)
+    # Without a logger, each `learn` would leave a temporary folder.
+    with closing(configure(str(log), ["tensorboard"]) if log else Logger(None, [])) as logger:
+        agent.set_logger(logger)
+        for played in range(1, episodes + 1):
+            if not recorder.outcomes:
+                with torch.enable_grad():
+                    agent.learn(steps, reset_num_timesteps=False)
+            outcome = recorder.outcomes.pop(0)
+            for key, value in {**outcome.info, "reward": outcome.reward}.items():
+                if isinstance(value, int | float):
+                    logger.record(f"search/{key}", value)
+            logger.dump(played * steps)
+            yield outcome
+            if played in greedy_after(episodes):
+                yield play_greedily(agent, env)
 
 
 def greedy_after(episodes: int) -> set[int]:
@@ -53,12 +72,20 @@ def greedy_after(episodes: int) -> set[int]:
 def play_greedily(agent: BaseAlgorithm, env: Env) -> Outcome:
     """One episode. It leaves `env` reset, as the agent's next `learn` expects."""
     observation, _ = env.reset()
-    done = False
+    done, actions = False, []
     while not done:
-        action, _ = agent.predict(observation, deterministic=True)
-        observation, reward, done, _, info = env.step(action)
+        actions.append(agent.predict(observation, deterministic=True)[0])
+        observation, reward, done, _, info = env.step(actions[-1])
     env.reset()
-    return Outcome(float(reward), info, greedy=True)
+    return Outcome(float(reward), info, True, actions)
+
+
+def replay(outcome: Outcome, env: Env, seed: int) -> Outcome:
+    """The same actions in another env."""
+    env.reset(seed=seed)
+    for action in outcome.actions:
+        _, reward, _, _, info = env.step(action)
+    return Outcome(float(reward), info, outcome.greedy, outcome.actions)
 
 
 def _make(
@@ -96,9 +123,12 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.outcomes: list[Outcome] = []
+        self.actions: list[Any] = []
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, done, truncated, info = self.env.step(action)
+        self.actions.append(np.copy(action))
         if done:
-            self.outcomes.append(Outcome(float(reward), dict(info), greedy=False))
+            self.outcomes.append(Outcome(float(reward), dict(info), False, self.actions))
+            self.actions = []
         return observation, reward, done, truncated, info

@@ -1,4 +1,4 @@
-"""AMC: prune a trained PyTorch network to a FLOPs budget.
+"""AMC: prune a trained PyTorch network to a budget of FLOPs, parameters or latency.
 
     result = amc.prune("mobilenetv2", "images/", flops=0.5)
     result.save("checkpoints/mine")
@@ -15,7 +15,7 @@ import gymnasium
 from amc.errors import AmcError
 from amc.settings import Settings
 
-__all__ = ["Adapter", "AmcError", "Result", "Settings", "load", "prune"]
+__all__ = ["Adapter", "AmcError", "Result", "Settings", "export", "load", "prune"]
 
 # `gymnasium.make("amc:amc/ChannelPruning-v0")` imports this package and expects to find the id.
 gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")
@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     from amc.envs.adapters import Adapter
     from amc.pipeline import prune
     from amc.result import Result
-    from amc.runs import load
+    from amc.runs import export, load
 else:
     _HOMES = {
         "Adapter": "amc.envs.adapters",
         "Result": "amc.result",
+        "export": "amc.runs",
         "load": "amc.runs",
         "prune": "amc.pipeline",
     }

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from amc.cost.model import Cost, FlopsCost, ParamsCost, Span
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
-from amc.latency import Runtime, latency_model, traffic_cost
+from amc.latency import Runtime, latency_model, traffic_cost, write_probes
 from amc.progress import SILENT, Progress
 from amc.runtime import pick_device
 
@@ -83,9 +85,7 @@ def inspect(
     """
     runtime = runtime or Runtime()
     pick_device(runtime.device)
-    example = adapter.example(adapter.samples(data))
-    model = adapter.build().eval()
-    graph = trace(model, adapter.forward, example, adapter.leave_alone)
+    model, example, graph = _traced(adapter, data)
     flops, params = FlopsCost(graph), ParamsCost(graph, model)
 
     latency, untimed = None, None
@@ -98,9 +98,8 @@ def inspect(
         untimed = str(error)
     else:
         cost = timed.cost(graph)
-        least = int(cost([timed.widths(group)[0] for group in graph.groups]))
-        span = Span(least, Span.of(graph, cost).full)
-        latency = LatencyFacts(span.full / 1e9, _floor(span), timed.step)
+        span = Span.of([timed.widths(group) for group in graph.groups], cost)
+        latency = LatencyFacts(span.full / 1e9, span.floor, timed.step)
         latency_shares = _shares(graph, cost)
 
     shares = _shares(graph, flops), _shares(graph, traffic_cost(graph)), latency_shares
@@ -116,23 +115,32 @@ def inspect(
         )
         for group, share, traffic_share, latency_share in zip(graph.groups, *shares, strict=True)
     ]
-    flops_span, params_span = Span.of(graph, flops), Span.of(graph, params)
+    flops_span, params_span = Span.of(graph.widths, flops), Span.of(graph.widths, params)
     return Inspection(
         groups=groups,
         frozen=graph.frozen,
         flops=flops_span.full,
         params=params_span.full,
-        floor=_floor(flops_span),
-        params_floor=_floor(params_span),
+        floor=flops_span.floor,
+        params_floor=params_span.floor,
         runtime=str(runtime),
         latency=latency,
         untimed=untimed,
     )
 
 
+def probes(
+    adapter: Adapter, data: Any, runtime: Runtime, folder: Path, progress: Progress = SILENT
+) -> None:
+    """Write the files that `inspect` and a latency budget take as `timings`, once timed."""
+    model, example, graph = _traced(adapter, data)
+    write_probes(folder, runtime, model, adapter.forward, example, graph, progress)
+
+
+def _traced(adapter: Adapter, data: Any) -> tuple[nn.Module, Any, ChannelGraph]:
+    example, model = adapter.example(adapter.samples(data)), adapter.build().eval()
+    return model, example, trace(model, adapter.forward, example, adapter.leave_alone)
+
+
 def _shares(graph: ChannelGraph, cost: Cost) -> list[float]:
-    return (cost.touched / Span.of(graph, cost).full).tolist()
-
-
-def _floor(span: Span) -> float:
-    return span.floor if span.least < span.full else 1.0
+    return (cost.touched / Span.of(graph.widths, cost).full).tolist()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from amc.copying import clone
 from amc.cost.count import count_flops, count_params, thop_flops
+from amc.data.resizing import Size, resized
 from amc.progress import SILENT, Progress
 from amc.runtime import fast
 from amc.summary import Figures
@@ -33,8 +34,12 @@ def measure(
     samples: Samples,
     device: torch.device,
     progress: Progress = SILENT,
+    sizes: Mapping[str, Size | None] = {},
 ) -> dict[str, Figures]:
-    """The figures of "original" and then of each of `models`, in float32. None is changed."""
+    """The figures of "original" and then of each of `models`, in float32. None is changed.
+
+    A model that is named in `sizes` gets its images at that size.
+    """
     example = samples[:2].batch(device)
 
     def working_copy(model: nn.Module) -> nn.Module:
@@ -51,14 +56,16 @@ def measure(
     for name, given in {"original": original, **models}.items():
         model = reference.model if name == "original" else working_copy(given)
         batches = (batch for batch, _ in zip(samples.batches(size, device), steps, strict=False))
-        score, agreement, divergence = _compare(adapter, model, reference, batches)
+        own = sizes.get(name)
+        score, agreement, divergence = _compare(adapter, model, own, reference, batches)
         figures[name] = Figures(
-            flops=count_flops(model, adapter.forward, example),
-            thop_flops=thop_flops(model, adapter.forward, example),
+            flops=count_flops(model, adapter.forward, resized(example, own)),
+            thop_flops=thop_flops(model, adapter.forward, resized(example, own)),
             params=count_params(model),
             score=score,
             agreement=agreement,
             divergence=divergence,
+            resolution=list(own) if own else None,
         )
     next(steps, None)  # the last step is over
     return figures
@@ -86,7 +93,11 @@ class _Reference:
 
 @torch.no_grad()
 def _compare(
-    adapter: Adapter, model: nn.Module, reference: _Reference, batches: Iterator[Any]
+    adapter: Adapter,
+    model: nn.Module,
+    size: Size | None,
+    reference: _Reference,
+    batches: Iterator[Any],
 ) -> tuple[float | None, float | None, float]:
     """Score, agreement and divergence, in one pass that `adapter.score` drives."""
     divergences, agreements = [], []
@@ -94,7 +105,8 @@ def _compare(
     def results() -> Iterator[tuple[Any, Any]]:
         for index, batch in enumerate(batches):
             expected = reference.outputs(index, batch)
-            outputs = expected if model is reference.model else adapter.forward(model, batch)
+            same = model is reference.model
+            outputs = expected if same else adapter.forward(model, resized(batch, size))
             divergences.extend(adapter.divergence(outputs, expected).tolist())
             if adapter.is_logits(expected):
                 agreements.extend((outputs.argmax(1) == expected.argmax(1)).tolist())

@@ -17,13 +17,16 @@ PREPARING_SHARE = SEARCH_SHARE = 0.3
 AGENT_SECONDS = 0.1
 """What an episode takes beside its scoring."""
 MAX_EPISODES = 1000
+ATTEMPTS = 3
+"""The most drafts that `max_drop` makes."""
 
 
 class Pace:
     """Follows a plan."""
 
-    def __init__(self, plan: Plan, watch: Stopwatch) -> None:
-        self.plan, self.watch = plan, watch
+    def __init__(self, plan: Plan, settings: Settings, watch: Stopwatch) -> None:
+        self.plan, self.settings, self.watch = plan, settings, watch
+        self.drafts_left = len(settings.budgets()) or ATTEMPTS
         self.recovery_steps = 0
 
     def search(self) -> tuple[int, float]:
@@ -32,7 +35,8 @@ class Pace:
 
     def recovery(self) -> Iterator[float]:
         """The share of the recovery that is done, for each of its steps."""
-        self.recovery_steps = steps = self.plan.recovery_steps
+        steps = self.plan.recovery_steps
+        self.recovery_steps += steps
         return (step / steps for step in self.watch.track(range(steps), "recover"))
 
 
@@ -49,42 +53,53 @@ class TimedPace(Pace):
         watch: Stopwatch,
     ) -> None:
         assert settings.time_limit is not None
-        self.settings, self.groups = settings, len(subject.graph.groups)
+        self.groups, models = len(subject.graph.groups), len(settings.budgets())
+        drafts, views = models or ATTEMPTS, len(subject.costing.views)
         self.end = watch.start + settings.time_limit
-        tracing, sample = time.monotonic() - watch.start, _time_a_sample(subject, samples)
+        tracing, sample = watch.phases["trace"] / views, _time_a_sample(subject, samples)
+        timing = 2 * tracing + 1  # of one model, which is first converted
         share = PREPARING_SHARE + 0.2 * (not settings.recover) + 0.15 * (samples is None)
         for boost in (8 / 1.2**step for step in range(48)):
-            plan = make_plan(subject.graph, samples, settings.episodes, boost)
+            plan = make_plan(subject.graph, samples, settings, boost)
             # In passes of one sample through the original.
             preparing = 4 * STEPS * plan.synthetic + 2 * plan.calibration + 3 * plan.gradient
-            preparing += 2 * plan.reward + self.groups * plan.probe
-            measuring = 5 * (plan.check if test is None else len(test)) + 2 * plan.selection + 100
-            self.building = (
-                5 * plan.selection + 4 * plan.renorm + 16 * plan.sequential
-            ) * sample + tracing / 2
-            self.measuring = measuring * sample + 1
-            fixed, left = preparing * sample + self.building, self._left(self.measuring)
+            preparing += 7 * plan.decision
+            posing = 2 * plan.reward + self.groups * plan.probe + plan.renorm
+            posing += (views - 1) * (plan.selection + 2 * plan.probe)
+            building = 5 * plan.selection + 3 * plan.renorm + 16 * plan.sequential + plan.decision
+            measuring = (3 + 3 * max(models, 1)) * (len(test) if test else plan.check)
+            measuring += 2 * plan.selection + 2 * plan.renorm + 100 * max(models, 1)
+            self.building = building * sample + tracing / 2 + 4 * timing * bool(settings.latency)
+            self.drafting = posing * sample + self.building
+            self.measuring = measuring * sample + (1 + max(models, 1)) * timing + 1
+            fixed, left = preparing * sample + drafts * self.drafting, self._left(self.measuring)
             if fixed <= share * left:
                 break
         if fixed > max(share, 0.5) * left:
             needed = math.ceil(1.1 * (settings.time_limit - left + 2 * fixed))
             raise AmcError(f"the time limit is too short: this run needs {needed} s")
-        super().__init__(plan, watch)
+        super().__init__(plan, settings, watch)
 
     def search(self) -> tuple[int, float]:
-        plan, left = self.plan, self._left(self.building + self.measuring)
+        plan, left = self.plan, self._unclaimed() - self.building
+        left /= self.drafts_left if self.settings.cold_start else 1
         if self.settings.episodes:
             return plan.episodes, time.monotonic() + left
         left *= SEARCH_SHARE if self.settings.recover else 1
-        each = self.watch.phases["probe"] / self.groups * plan.episode / plan.probe + AGENT_SECONDS
+        probes = self.groups * self.watch.rounds["probe"]
+        each = self.watch.phases["probe"] / probes * plan.episode / plan.probe + AGENT_SECONDS
         return int(min(max(left / each, 1), MAX_EPISODES)), time.monotonic() + left
 
     def recovery(self) -> Iterator[float]:
-        start, length = time.monotonic(), max(self._left(self.measuring), 1e-9)
+        start, length = time.monotonic(), max(self._unclaimed() / self.drafts_left, 1e-9)
         for percent in self.watch.track(range(1, 101), "recover"):
             while (done := (time.monotonic() - start) / length) < percent / 100:
                 self.recovery_steps += 1
                 yield done
+
+    def _unclaimed(self) -> float:
+        """The time that the later drafts' fixed part and the final measuring leave."""
+        return self._left(self.measuring + (self.drafts_left - 1) * self.drafting)
 
     def _left(self, reserved: float) -> float:
         return self.end - time.monotonic() - reserved

@@ -9,6 +9,7 @@ from collections.abc import Sized
 from dataclasses import dataclass
 
 from amc.graph import ChannelGraph
+from amc.settings import Settings
 
 CHUNK = 8
 """The usual samples in a batch."""
@@ -44,6 +45,8 @@ class Plan:
     check: int
     episodes: int
     recovery_steps: int
+    decision: int = 0
+    """For judging the drop under `max_drop`."""
 
 
 def work(graph: ChannelGraph) -> float:
@@ -58,7 +61,7 @@ def default_effort(graph: ChannelGraph) -> float:
 
 
 def make_plan(
-    graph: ChannelGraph, data: Sized | None, episodes: int | None = None, boost: float = 1.0
+    graph: ChannelGraph, data: Sized | None, settings: Settings, boost: float = 1.0
 ) -> Plan:
     """The plan for `data`; None means that it will be synthesised. `boost` scales the effort."""
     effort, groups = boost * default_effort(graph), len(graph.groups)
@@ -74,7 +77,9 @@ def make_plan(
     reward = count(128, 1, min(samples / 8, 512), enough=32)
     selection = count(96, 1, min(samples / 12, 384), enough=32)
     check = count(128, 1, min(samples / (16 if synthetic else 10), 512), enough=64)
-    calibration = count(512, 4, samples - reward - selection - check)
+    decision = 0 if settings.max_drop is None else count(768, 1, samples / 5, enough=128)
+    unseen = selection + check + decision
+    calibration = count(512, 4, samples - reward - unseen)
     largest = max(
         max(len(x.inputs), len(x.outputs) / x.stride**2) * math.prod(x.size) for x in graph.layers
     )
@@ -94,6 +99,7 @@ def make_plan(
         episode=count(8, 1, min(reward, 32)),
         selection=selection,
         check=check,
-        episodes=episodes or int(max(usual_episodes, 100)),
-        recovery_steps=int(min(4800 * effort, 32 * (samples - selection - check)) / chunk),
+        episodes=settings.episodes or int(max(usual_episodes, 100)),
+        recovery_steps=int(min(4800 * effort, 32 * (samples - unseen)) / chunk),
+        decision=decision,
     )

@@ -1,8 +1,9 @@
 """How long phases report on themselves."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,6 +15,12 @@ class Progress:
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         """Yield `items`, each one step of `phase`. `total` defaults to their length."""
         yield from items
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """A phase of one step."""
+        for _ in self.track([None], name):
+            yield
 
     def status(self, text: str) -> None:
         """Show `text`, such as the best result so far, beside the current phase."""
@@ -32,6 +39,7 @@ class Stopwatch(Progress):
         self.progress = progress
         self.start = time.monotonic()
         self.phases: defaultdict[str, float] = defaultdict(float)
+        self.rounds: Counter[str] = Counter()
 
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         start = time.monotonic()
@@ -39,6 +47,7 @@ class Stopwatch(Progress):
             yield from self.progress.track(items, phase, total)
         finally:
             self.phases[phase] += time.monotonic() - start
+            self.rounds[phase] += 1
 
     def status(self, text: str) -> None:
         self.progress.status(text)

@@ -1,17 +1,14 @@
 """The short distillation that ends a run, kept only if it helps."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amc.data import Samples
 from amc.data.reading import passing_over_bad
-from amc.envs.preparation import ModelProblem
+from amc.envs.preparation import ModelProblem, Prepared
 from amc.envs.scoring import output_distance
 from amc.pacing import Pace
-from amc.pruning.evaluator import Chunk
 from amc.pruning.refit import Mask
 from amc.training.distil import distil
 
@@ -19,13 +16,7 @@ DIVERGENCE_WEIGHT = 0.3
 
 
 def recover(
-    problem: ModelProblem,
-    pruned: nn.Module,
-    keep: Mask,
-    training: Samples,
-    selection: Sequence[Chunk],
-    pace: Pace,
-    seed: int,
+    prepared: Prepared, problem: ModelProblem, pruned: nn.Module, keep: Mask, pace: Pace
 ) -> nn.Module:
     adapter = problem.subject.adapter
 
@@ -42,11 +33,13 @@ def recover(
         keep,
         adapter.forward,
         loss,
-        passing_over_bad(training, pace.watch),
+        passing_over_bad(prepared.splits.training, pace.watch),
         schedule,
-        seed,
+        prepared.settings.seed,
         problem.evaluator.chunk,
+        problem.view.size,
     )
+    selection = prepared.selection
     if problem.error_of(trained, selection) <= problem.error_of(pruned, selection):
         return trained
     pace.watch.note("Recovery did not help on samples that it had not seen, so it was undone.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,8 @@ from amc.summary import Episode, Summary
 
 if TYPE_CHECKING:
     from amc.envs.adapters import Adapter
+
+REPORT = "report.html"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,23 +32,51 @@ class Result:
     kept: dict[str, list[int]] = field(repr=False)
     """The original's indices of the channels that remain, by group."""
     episodes: list[Episode] = field(repr=False)
+    label: str = "pruned"
+    """The budget in a word, such as flops50."""
+    original_resolution: tuple[int, int] | None = field(default=None, repr=False)
 
-    def save(self, path: str | Path | None = None) -> Path:
+    @property
+    def resolution(self) -> list[int] | None:
+        """The height and width of the model's images; None if they are the original's."""
+        return self.summary.final.resolution
+
+    def save(self, path: str | Path | None = None, command: str | None = None) -> Path:
         """Write a run folder that `amc.load` opens, and return its path.
 
-        `path` must be new or empty. By default it is `checkpoints/<model>-flops<percent>`, with a
-        number added if that is taken.
+        `path` must be new or empty. By default it is `checkpoints/<model>-<label>`, with a number
+        added if that is taken. `command` is shown in the report as what repeats the run.
         """
+        from amc.artifacts.report import render  # matplotlib takes a second to import
+
         adapter = self.adapter
         if path is None:
-            path = free_path(DEFAULT_PARENT / f"{adapter.name}-flops{self.settings.flops * 100:g}")
+            path = free_path(DEFAULT_PARENT / f"{adapter.name}-{self.label}")
         path = Path(path).expanduser()
+        preprocessing, resolution = adapter.preprocessing, None
+        if self.resolution:
+            resolution = {"original": self.original_resolution, "pruned": self.resolution}
+            if preprocessing:
+                preprocessing["input_size"] = [preprocessing["input_size"][0], *self.resolution]
         with staged(path, last=MANIFEST) as folder:
             write_checkpoint(
-                folder, self.original, self.model, adapter.source, adapter.preprocessing, self.kept
+                folder,
+                self.original,
+                self.model,
+                adapter.source,
+                preprocessing,
+                self.kept,
+                resolution,
             )
             write_json(folder / "settings.json", asdict(self.settings))
             write_json(folder / "results.json", asdict(self.summary))
             log = "".join(to_json(asdict(episode)) + "\n" for episode in self.episodes)
             (folder / "episodes.jsonl").write_text(log, encoding="utf-8")
+            page = render(adapter.name, self.summary, self.episodes, command or self._call())
+            (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
         return path
+
+    def _call(self) -> str:
+        given = {f.name: (getattr(self.settings, f.name), f.default) for f in fields(Settings)}
+        options = [f"{name}={value!r}" for name, (value, usual) in given.items() if value != usual]
+        return f"amc.prune({', '.join(['model', 'data', *options])})"

@@ -1,22 +1,29 @@
-"""Open a saved run: load its model, or measure it."""
+"""Open a saved run: load its model, measure it, or export it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from amc.artifacts.changes import weights_hash
 from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
+from amc.data import Samples
+from amc.data.resizing import Size, resized
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.envs.adapters.files import users_code
 from amc.envs.subject import check_score
 from amc.errors import AmcError
 from amc.measure import measure
 from amc.progress import SILENT, Progress
-from amc.runtime import pick_device
+from amc.runtime import pick_device, working
 from amc.summary import Figures
+
+if TYPE_CHECKING:
+    from amc.artifacts.export import Exported
 
 
 @dataclass(frozen=True)
@@ -47,42 +54,105 @@ def evaluate(
     progress: Progress = SILENT,
 ) -> Evaluation:
     """Measure the run at `path` on `data`, beside the original if its weights can be had."""
-    target = pick_device(device)
-    checkpoint = read_checkpoint(path.expanduser())
-    if model is None:
-        adapter = _rebuild(checkpoint, pretrained=weights is not None, weights=weights)
-    else:
-        saved = checkpoint.preprocessing or {}
-        adapter = resolve(model, weights, *map(saved.get, ("input_size", "mean", "std")))
-    built = adapter.build()
-    pruned = checkpoint.restore(built).float()
-    is_original = weights_hash(built) == checkpoint.original_sha256
-    if weights is not None and not is_original:
-        raise AmcError(f"{weights} does not hold the weights that {path} was pruned from")
-
-    samples = adapter.samples(data, test=True)
-    if samples is None:
+    target, run = pick_device(device), _Run(path, model, weights)
+    adapter, pruned, size = run.adapter, run.pruned, run.size
+    if (samples := run.samples(data, progress, test=True)) is None:
         raise AmcError("there is nothing to measure on: give --data")
-    for note in samples.notes:
-        progress.note(note)
-    example = adapter.example(samples)
-    with torch.no_grad(), users_code("running the model on the data"):
-        adapter.forward(pruned, example)
-    check_score(adapter, pruned, samples, "cpu")
-
-    try:
-        original = built if is_original else _published_original(checkpoint, model)
-    except AmcError as reason:
-        progress.note(f"The original is left out: {reason}")
-        alone = measure(adapter, pruned, {}, samples, target, progress)
-        figures = {"pruned": replace(alone["original"], agreement=None)}
-    else:
-        figures = measure(adapter, original, {"pruned": pruned}, samples, target, progress)
+    with working(0, device):
+        small = samples.map(partial(resized, size=size))
+        with users_code("running the model on the data"):
+            adapter.forward(pruned, adapter.example(small))
+        check_score(adapter, pruned, small, "cpu")
+        try:
+            original = run.original
+            original = _published_original(run.checkpoint, model) if original is None else original
+        except AmcError as reason:
+            progress.note(f"The original is left out: {reason}")
+            alone = measure(adapter, pruned, {}, small, target, progress)["original"]
+            figures = {"pruned": replace(alone, agreement=None, resolution=size and list(size))}
+        else:
+            models, sizes = {"pruned": pruned}, {"pruned": size}
+            figures = measure(adapter, original, models, samples, target, progress, sizes)
     return Evaluation(figures, adapter.metric, len(samples))
 
 
-def _rebuild(checkpoint: Checkpoint, pretrained: bool, weights: Path | None = None) -> Adapter:
-    return rebuild(checkpoint.source, checkpoint.preprocessing, pretrained, weights)
+def export(
+    path: str | Path,
+    data: Any = None,
+    *,
+    model: str | nn.Module | Adapter | None = None,
+    weights: str | Path | None = None,
+    out: str | Path | None = None,
+    formats: Sequence[str] = ("onnx", "pt2"),
+    int8: bool = False,
+    progress: Progress = SILENT,
+) -> "list[Exported]":
+    """Write the run at `path` as files that need no AMC, into `out` or else the run's folder.
+
+    `data` calibrates `int8`, and shows the inputs of a model whose input size is not known.
+    """
+    from amc.artifacts import export as files  # ONNX takes a second or two to import
+
+    run = _Run(Path(path), model, weights)
+    adapter, shrink = run.adapter, partial(resized, size=run.size)
+    needed = int8 or data is not None or adapter.input_size is None
+    samples = run.samples(data, progress) if needed or _has_own_inputs(adapter) else None
+    if samples is None and adapter.input_size is None:
+        raise AmcError("the run does not say what its model's inputs look like: give --data")
+    example = shrink(adapter.example(samples))
+    with torch.no_grad(), users_code("running the model on the data"):
+        adapter.forward(run.pruned, example)
+    return files.export(
+        run.pruned,
+        adapter.forward,
+        example,
+        Path(out or path),
+        [formats] if isinstance(formats, str) else formats,
+        int8,
+        samples and samples.map(shrink),
+        run.checkpoint.preprocessing,
+        progress,
+    )
+
+
+class _Run:
+    """A run's pruned model, with an adapter that reads data as the original did."""
+
+    def __init__(
+        self, path: Path, model: str | nn.Module | Adapter | None, weights: str | Path | None
+    ) -> None:
+        self.checkpoint = checkpoint = read_checkpoint(path.expanduser())
+        self.size: Size | None = None
+        if checkpoint.resolution:
+            height, width = checkpoint.resolution["pruned"]
+            self.size = height, width
+        if model is None:
+            self.adapter = _rebuild(checkpoint, pretrained=weights is not None, weights=weights)
+        else:
+            saved = checkpoint.original_preprocessing
+            self.adapter = resolve(model, weights, *map(saved.get, ("input_size", "mean", "std")))
+        built = self.adapter.build()
+        self.pruned = checkpoint.restore(built).float()
+        self.original = built if weights_hash(built) == checkpoint.original_sha256 else None
+        if weights is not None and self.original is None:
+            raise AmcError(f"{weights} does not hold the weights that {path} was pruned from")
+
+    def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
+        samples = self.adapter.samples(data, test)
+        for note in samples.notes if samples else ():
+            progress.note(note)
+        return samples
+
+
+def _has_own_inputs(adapter: Adapter) -> bool:
+    """Then a batch may be more than one image of the input size."""
+    return type(adapter).data is not Adapter.data
+
+
+def _rebuild(
+    checkpoint: Checkpoint, pretrained: bool, weights: str | Path | None = None
+) -> Adapter:
+    return rebuild(checkpoint.source, checkpoint.original_preprocessing, pretrained, weights)
 
 
 def _published_original(checkpoint: Checkpoint, model: str | None) -> nn.Module:

@@ -2,12 +2,15 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 from torch import nn
 
-from amc.agents.search import Outcome, greedy_after, search
+from amc.agents.search import Outcome, greedy_after, replay, search
+from amc.artifacts.folder import free_path
 from amc.envs.allocation import sensitivity
 from amc.envs.preparation import ModelProblem
 from amc.envs.problem import Policy
@@ -18,6 +21,8 @@ from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
 from amc.settings import Settings
 
+Builder = Callable[[Policy], nn.Module]
+
 BEST_EPISODES = 6
 
 
@@ -25,7 +30,9 @@ def explore(
     problem: ModelProblem, episodes: int, deadline: float, settings: Settings, progress: Progress
 ) -> list[Outcome]:
     """The agent's episodes, cut short if `time.monotonic` passes `deadline`."""
-    env = ChannelPruningEnv(problem)
+    env, log = ChannelPruningEnv(problem), None
+    if settings.tensorboard:
+        log = free_path(Path(settings.tensorboard, problem.subject.adapter.name).expanduser())
     played = search(
         settings.agent,
         env if settings.cold_start else AroundSensitivity(env),
@@ -33,20 +40,34 @@ def explore(
         episodes,
         settings.seed,
         settings.cold_start,
+        log,
     )
     outcomes: list[Outcome] = []
-    for outcome in progress.track(played, "search", episodes + len(greedy_after(episodes))):
-        outcomes.append(outcome)
-        progress.status(f"best error {min(o.info['error'] for o in outcomes):.4f}")
-        if time.monotonic() > deadline:
-            break
+    with closing(played):
+        for outcome in progress.track(played, "search", episodes + len(greedy_after(episodes))):
+            outcomes.append(outcome)
+            progress.status(f"best error {min(o.info['error'] for o in outcomes):.4f}")
+            if time.monotonic() > deadline:
+                break
     return outcomes
 
 
-def finalists(problem: ModelProblem, outcomes: Sequence[Outcome], cold_start: bool) -> list[Policy]:
-    """The agent's greedy policies and best episodes, and the rule that it started from."""
+def shortlist(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The agent's greedy episodes, and its best."""
     best = sorted(outcomes, key=lambda outcome: -outcome.reward)[:BEST_EPISODES]
-    chosen = [o.info["widths"] for o in [*(o for o in outcomes if o.greedy), *best]]
+    return [*(outcome for outcome in outcomes if outcome.greedy), *best]
+
+
+def carry_over(problem: ModelProblem, outcomes: Sequence[Outcome], seed: int) -> list[Outcome]:
+    """Episodes of another budget, played under this one. Their actions say which groups are more
+    fragile than they seem, which holds at any budget."""
+    env = AroundSensitivity(ChannelPruningEnv(problem))
+    return [replay(outcome, env, seed) for outcome in outcomes]
+
+
+def finalists(problem: ModelProblem, outcomes: Sequence[Outcome], cold_start: bool) -> list[Policy]:
+    """The policies of these episodes, and the rule that the agent started from."""
+    chosen = [outcome.info["widths"] for outcome in outcomes]
     chosen += [] if cold_start else [sensitivity(problem).tolist()]
     return [np.array(widths) for widths in dict.fromkeys(map(tuple, chosen))]
 
@@ -69,13 +90,14 @@ def race(
 
 def build_all(
     problem: ModelProblem, policies: dict[str, Policy], chunks: Sequence[Chunk], progress: Progress
-) -> dict[str, nn.Module]:
-    """A model for each policy, all by the refit that does better for the last."""
-    builders = [problem.build, problem.build_in_sequence][: 1 + bool(problem.sequential)]
+) -> tuple[dict[str, nn.Module], Builder]:
+    """A model for each policy, all by the refit that does better for the last; and that refit."""
+    builders: list[Builder] = [problem.build]
+    builders += [problem.build_in_sequence] if problem.sequential else []
     models = {}
     for name in progress.track(list(reversed(policies)), "build"):
         built = {build: build(policies[name]) for build in builders}
         if len(builders) > 1:
             builders = [min(built, key=lambda build: problem.error_of(built[build], chunks))]
         models[name] = built[builders[0]]
-    return {name: models[name] for name in policies}
+    return {name: models[name] for name in policies}, builders[0]

@@ -1,22 +1,29 @@
 """What a run is asked to do. This module imports no heavy library, so `--help` stays quick."""
 
 import math
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from amc.errors import AmcError
+from amc.limits import UNITS, Limit
 
 Agent = Literal["ddpg", "uniform", "sensitivity", "random", "ppo", "td3"]
 Error = Literal["distance", "divergence", "top1", "top5", "metric"]
 Ranking = Literal["surgeon", "magnitude"]
+Reward = Literal["flops", "params", "mnasnet"]
+RuntimeName = Literal["onnx", "torch"]
+Budget = float | str | Sequence[float | str] | None
 
 
 @dataclass(frozen=True)
 class Settings:
     """The options of `amc train` and the keywords of `amc.prune`; saved with the run."""
 
-    flops: float = 0.5
-    """The fraction of the model's FLOPs (multiply-accumulates) to keep."""
+    flops: Budget = None
+    """FLOPs (multiply-accumulates) to keep: 0.5, 50% or 150M. Several values give a model each.
+    Without any budget, 0.5."""
     agent: Agent = "ddpg"
     """What chooses the widths."""
     episodes: int | None = None
@@ -37,11 +44,36 @@ class Settings:
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
 
+    params: Budget = None
+    """Parameters to keep: 0.5, 50% or 1.5M."""
+    latency: Budget = None
+    """The time that a batch may take on the runtime: 0.6, 60% or 8ms."""
+    max_drop: float | None = None
+    """In place of a budget: find the smallest model that loses at most this many points."""
+    resolution: int | Literal["auto"] | None = None
+    """Shrink the input too: its shorter side in pixels, or auto. By default it stays as it is."""
+    reward: Reward = "flops"
+    """-error·log(FLOPs), -error·log(params), or MnasNet's accuracy·(latency/target)^-0.07."""
+    runtime: RuntimeName = "onnx"
+    """What latency is measured on: ONNX Runtime on the CPU, or PyTorch on the device."""
+    threads: int = 1
+    """The runtime's threads."""
+    batch: int = 1
+    """The runtime's batch size."""
+    timings: str | None = None
+    """A folder of `amc probes` that was timed on another machine, for the latency budget."""
+    tensorboard: str | None = None
+    """A folder to log the search under."""
+
     def __post_init__(self) -> None:
-        if not 0 < self.flops < 1:
-            raise AmcError(f"flops is the fraction kept, above 0 and below 1, not {self.flops}")
-        if self.episodes is not None and self.episodes < 1:
-            raise AmcError(f"episodes must be at least 1, not {self.episodes}")
+        self._tidy()
+        self._check_budgets()
+        for option in ("episodes", "threads", "batch"):
+            if (value := getattr(self, option)) is not None and value < 1:
+                raise AmcError(f"{option} must be at least 1, not {value}")
+        side = self.resolution
+        if side not in (None, "auto") and not (isinstance(side, int) and side > 0):
+            raise AmcError(f"resolution is a number of pixels, such as 160, or auto, not {side}")
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:
             raise AmcError(f"the time limit must be above 0 seconds, not {self.time_limit}")
         if not 0 <= self.seed < 2**32:
@@ -49,6 +81,56 @@ class Settings:
         _check_choice("agent", self.agent, get_args(Agent))
         _check_choice("error", self.error or "distance", get_args(Error))
         _check_choice("ranking", self.ranking, get_args(Ranking))
+        _check_choice("reward", self.reward, get_args(Reward))
+        _check_choice("runtime", self.runtime, get_args(RuntimeName))
+
+    def budgets(self) -> list[dict[str, Limit]]:
+        """The limits of each model that the run makes, by kind. There are none under `max_drop`."""
+        given = {kind: _limits(kind, getattr(self, kind)) for kind in UNITS}
+        count = max(map(len, given.values()))
+        return [
+            {kind: each[i % len(each)] for kind, each in given.items() if each}
+            for i in range(count)
+        ]
+
+    def _tidy(self) -> None:
+        """Bring budgets and paths to one form, which JSON can hold."""
+        state = vars(self)
+        if self.max_drop is None and all(state[kind] is None for kind in UNITS):
+            state["flops"] = 0.5
+        for kind in UNITS:
+            values = tuple(limit.given for limit in _limits(kind, state[kind]))
+            if len(set(values)) < len(values):
+                raise AmcError(f"{kind} has the same value twice")
+            state[kind] = values if len(values) > 1 else next(iter(values), None)
+        for option in ("timings", "tensorboard"):
+            state[option] = state[option] and os.fspath(state[option])
+
+    def _check_budgets(self) -> None:
+        if sum(isinstance(getattr(self, kind), tuple) for kind in UNITS) > 1:
+            raise AmcError("only one of flops, params and latency can have several values")
+        if self.max_drop is not None:
+            if not 0 < self.max_drop < 100:
+                raise AmcError(f"the drop is in points, above 0 and below 100, not {self.max_drop}")
+            if self.budgets():
+                raise AmcError("--max-drop finds the budget itself: give one or the other")
+        if self.latency is None and (self.timings or self.reward == "mnasnet"):
+            option = "--timings" if self.timings else "--reward mnasnet"
+            raise AmcError(f"{option} needs a --latency budget")
+
+
+def _limits(kind: str, given: Budget) -> list[Limit]:
+    if given is None:
+        return []
+    values = list(given) if is_several(given) else [given]  # type: ignore[arg-type]
+    if not values:
+        raise AmcError(f"{kind} needs a value")
+    return [Limit.read(kind, value) for value in values]
+
+
+def is_several(budget: object) -> bool:
+    """Whether a budget is given as a list, of however many values."""
+    return isinstance(budget, Iterable) and not isinstance(budget, str)
 
 
 def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:

@@ -64,8 +64,7 @@ class Summary:
     baselines: dict[str, float] = field(default_factory=dict)
     """The error of uniform and sensitivity, measured as an episode's is."""
     curve: dict[str, list[Figures]] = field(default_factory=dict)
-    """Accuracy against cost, by series: "original", "AMC", and "sensitivity" without recovery."""
-    curve_samples: int = 0
+    """Accuracy against cost, by series: original, resolution, sensitivity and AMC."""
 
     @property
     def final(self) -> Figures:

@@ -1,10 +1,12 @@
 """How figures are put into words, alike in the terminal and in the report."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal
 
 from amc.summary import Drop, Figures, Summary
 
+COSTS = {"flops": "FLOPs", "params": "parameters", "latency": "latency"}
 AGREEMENT = "Agreement is how often the top class is the original's; it is not accuracy."
 
 
@@ -27,7 +29,12 @@ def milliseconds(seconds: float | None) -> str:
     return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
 
 
-def size(resolution: list[int] | None) -> str:
+def amount(kind: str, cost: int) -> str:
+    """A cost of this kind, with its unit."""
+    return milliseconds(cost / 1e9) if kind == "latency" else f"{count(cost)} {COSTS[kind]}"
+
+
+def size(resolution: Sequence[int] | None) -> str:
     return "×".join(map(str, resolution or ()))
 
 

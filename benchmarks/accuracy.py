@@ -6,11 +6,13 @@ DATA holds imagenet-train/, imagenet-val/, cifar10-train.npz, cifar10-test.npz a
 cifar10-resnet56.th. Rows go to results/accuracy.json as they finish, so a stopped run resumes.
 Patterns such as 'mobilenetv2/*' pick rows; with --again they are run even if they have a result.
 The tables in docs/results.md are rewritten after each row. Run nothing else beside this.
+With KEEP_RUNS set to a folder, the runs are copied there.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -52,8 +54,11 @@ OPTIONS = {
     "no-recover": ["--no-recover"],
     **{agent: ["--no-recover", "--agent", agent] for agent in ("random", "ppo", "td3")},
     "paper": ["--no-recover", "--cold-start", "--ranking", "magnitude", "--error", "top1"],
+    "auto": ["--resolution", "auto"],
     **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (90, 240)},
 }
+BUDGETS = {"latency0.6": ["--latency", "0.6"], "drop3": ["--max-drop", "3"]}
+"""Any other is of FLOPs; several are joined by +."""
 UNTIMED = ("random", "ppo", "td3", "paper")
 """No table gives these rows' time, so they may share the machine."""
 PEERS = ("magnitude", "taylor", "isomorphic")
@@ -69,11 +74,16 @@ def names() -> Iterator[str]:
     for case in ("resnet56", "resnet18", "mobilenetv3"):
         yield from (f"{case}/0.5/{method}/0" for method in ("no-recover", *PEERS))
     yield from ("resnet56/0.5/paper/0", "resnet50/0.5/defaults/0", "vgg16/0.5/defaults/0")
+    for budget in ("latency0.6", "0.6", "0.3+0.5+0.7"):
+        yield f"mobilenetv2/{budget}/no-recover/0"
+    for run in ("drop3/defaults", "0.5/auto", "0.25/auto", "0.25/defaults"):
+        yield f"mobilenetv2/{run}/0"
 
 
-def ours(data: Path, case: Case, flops: str, method: str, seed: str) -> Row:
+def ours(data: Path, case: Case, budget: str, method: str, seed: str) -> Row:
     """The command as a user types it, timed from outside."""
-    command = [sys.executable, "-m", "amc.train", "--model", case.model, "--flops", flops]
+    command = [sys.executable, "-m", "amc.train", "--model", case.model]
+    command += BUDGETS.get(budget, ["--flops", *budget.split("+")])
     command += ["--seed", seed, "--device", "cpu", *OPTIONS[method], *case.preprocessing.split()]
     command += ["--weights", str(data / case.weights)] if case.weights else []
     command += [] if method == "no-data" else ["--data", str(data / case.train)]
@@ -90,13 +100,28 @@ def ours(data: Path, case: Case, flops: str, method: str, seed: str) -> Row:
         seconds = time.perf_counter() - start
         if status:
             raise SystemExit(f"failed: {command}")
-        summary = json.loads(Path(folder, "results.json").read_text())
+        runs = sorted(file.parent for file in Path(folder).rglob("results.json"))
+        summary = json.loads((runs[-1] / "results.json").read_text())
+        found = {key: summary[key] for key in ("models", "counts", "samples")}
+        found |= {key: summary[key] for key in ("drop", "curve") if summary.get(key)}
+        if budget in ("latency0.6", "0.6") or method == "auto":
+            found["checked"] = check(runs[-1], data / case.test)
+        if kept := os.environ.get("KEEP_RUNS"):
+            shutil.copytree(
+                folder,
+                Path(kept, f"{Path(case.model).name}-{budget}-{method}-{seed}"),
+                dirs_exist_ok=True,
+            )
     peak = usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
-    found = {key: summary[key] for key in ("models", "counts", "samples")}
     if method in UNTIMED:
         return found
     timing = {"seconds": round(seconds, 1), "phases": summary["seconds"]}
     return found | timing | {"peak_mb": peak, "search_mb": searching}
+
+
+def check(run: Path, test: Path) -> Row:
+    printed = subprocess.check_output([sys.executable, HERE / "independent.py", run, test])
+    return json.loads(printed.splitlines()[-1])
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Rules that share a budget out among the decisions without scoring anything."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +14,8 @@ def cuts(problem: Allocation) -> tuple[Policy, NDArray[np.float64]]:
 
     Returns the policy after each cut, and the *price* of reaching it: the highest such rate so far.
     """
-    policies, prices = [problem.full], [0.0]
-    while True:
-        candidates, rates, _ = _moves(problem, policies[-1], -1)
-        if np.isnan(rates).all():
-            return np.array(policies), np.maximum.accumulate(prices)
-        best = np.nanargmin(rates)
-        policies.append(candidates[best])
-        prices.append(rates[best])
+    policies, rates = zip(*_cutting(problem, problem.full), strict=True)
+    return np.array(policies), np.maximum.accumulate(rates)
 
 
 def spend(problem: Allocation, policy: Policy) -> Policy:
@@ -39,10 +34,12 @@ def first_within(problem: Allocation, policies: Policy) -> int:
     return min(found, len(policies) - 1)
 
 
-def sensitivity(problem: Allocation) -> Policy:
-    """Cut wherever it is estimated to hurt least, until the budget is met."""
-    policies, _ = cuts(problem)
-    return spend(problem, policies[first_within(problem, policies)])
+def sensitivity(problem: Allocation, start: Policy | None = None) -> Policy:
+    """Cut the whole model, or `start`, wherever it should hurt least, until the budget is met."""
+    for policy, _ in _cutting(problem, problem.full if start is None else start):
+        if problem.cost(policy) <= problem.budget:
+            break
+    return spend(problem, policy)
 
 
 def uniform(problem: Allocation) -> Policy:
@@ -55,6 +52,17 @@ def uniform(problem: Allocation) -> Policy:
 def nearest(widths: NDArray[np.int64], kept: NDArray[np.float64] | float) -> NDArray[np.int64]:
     """The legal width nearest to each fraction kept."""
     return widths[np.abs(np.subtract.outer(kept * widths[-1], widths)).argmin(-1)]
+
+
+def _cutting(problem: Allocation, policy: Policy) -> Iterator[tuple[Policy, float]]:
+    yield policy, 0.0
+    while True:
+        candidates, rates, _ = _moves(problem, policy, -1)
+        if np.isnan(rates).all():
+            return
+        best = np.nanargmin(rates)
+        policy = candidates[best]
+        yield policy, rates[best]
 
 
 def _moves(

@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from amc.cost.model import Limits, as_one
 from amc.data import Samples
 from amc.data.splits import Splits, split
 from amc.data.synthetic import synthesise
 from amc.envs.adapters import resolve
 from amc.envs.allocation import sensitivity
+from amc.envs.costing import View
 from amc.envs.probing import probe
 from amc.envs.problem import Allocation, Policy, Problem
+from amc.envs.rewards import log_flops, log_params, mnasnet
 from amc.envs.scoring import RotatingScore, default_error, score
 from amc.envs.subject import Subject, check_above_chance, examine
+from amc.errors import AmcError
 from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress
 from amc.pruning.evaluator import Chunk, Evaluator
@@ -36,11 +41,13 @@ class ModelProblem(Problem):
     """A problem with a real network behind it."""
 
     subject: Subject
+    view: View
+    """The input size that the pruned model takes."""
+    limits: Limits
     evaluator: Evaluator
     error: Error
     renorm: Sequence[Chunk]
     """The calibration samples on which a finished model's batch norms are matched."""
-
     sequential: Samples
     """The calibration samples for `build_in_sequence`. There may be none."""
 
@@ -70,45 +77,105 @@ def gather(
     return splits
 
 
-def prepare(
-    subject: Subject, splits: Splits, plan: Plan, settings: Settings, progress: Progress = SILENT
-) -> ModelProblem:
-    """Do everything that does not depend on the widths."""
-    adapter, model, graph = subject.adapter, subject.model, subject.graph
-    total = plan.calibration // plan.chunk
-    batches = progress.track(
-        splits.calibration.batches(plan.chunk, subject.device), "calibrate", total
-    )
-    with_gradients = plan.gradient // plan.chunk * subject.differentiable
-    generator = torch.Generator().manual_seed(settings.seed)
-    statistics = calibrate(
-        model, graph.layers, adapter.forward, batches, total, with_gradients, generator
-    )
-    rank = rank_by_surgeon if settings.ranking == "surgeon" else rank_by_magnitude
-    orders = [rank(model, g, statistics.values()) for g in progress.track(graph.groups, "rank")]
-    pruner = Pruner(model, graph, statistics, orders)
-    evaluator = Evaluator(pruner, adapter.forward, plan.chunk, plan.batch)
+class Prepared:
+    """All that does not depend on the budget: the statistics, and the order of each group."""
 
-    chunks = evaluator.chunks(splits.reward)
-    decisions = probe(subject, evaluator, chunks[: plan.probe // plan.chunk], progress)
-    error = settings.error or default_error(adapter)
-    size = min(
-        plan.episode // plan.chunk * (1 if error == "distance" else NOISY_ERROR_FACTOR), len(chunks)
-    )
-    sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
-    unscored = Allocation(decisions, subject.cost, subject.budget)
-    rotating = RotatingScore(adapter, error, evaluator, sets, sensitivity(unscored))
-    return ModelProblem(
-        decisions,
-        subject.cost,
-        subject.budget,
-        rotating,
-        subject,
-        evaluator,
-        error,
-        evaluator.chunks(splits.calibration[: plan.renorm]),
-        splits.calibration[: plan.sequential],
-    )
+    def __init__(
+        self, subject: Subject, splits: Splits, plan: Plan, settings: Settings, progress: Progress
+    ) -> None:
+        self.subject, self.splits, self.plan = subject, splits, plan
+        self.settings, self.progress = settings, progress
+        self.error = settings.error or default_error(subject.adapter)
+        model, graph, forward = subject.model, subject.graph, subject.costing.views[0].forward
+        total = plan.calibration // plan.chunk
+        batches = progress.track(
+            splits.calibration.batches(plan.chunk, subject.device), "calibrate", total
+        )
+        with_gradients = plan.gradient // plan.chunk * subject.differentiable
+        generator = torch.Generator().manual_seed(settings.seed)
+        found = calibrate(model, graph.layers, forward, batches, total, with_gradients, generator)
+        rank = rank_by_surgeon if settings.ranking == "surgeon" else rank_by_magnitude
+        orders = [rank(model, g, found.values()) for g in progress.track(graph.groups, "rank")]
+        self.pruner = Pruner(model, graph, found, orders)
+
+    def evaluator(self, view: View | None = None) -> Evaluator:
+        """For candidates at that input size, by default the original's."""
+        forward = (view or self.subject.adapter).forward
+        return Evaluator(self.pruner, forward, self.plan.chunk, self.plan.batch)
+
+    @cached_property
+    def selection(self) -> list[Chunk]:
+        """With the original's outputs at its own input size."""
+        return self.evaluator().chunks(self.splits.selection)
+
+    def problem(self, limits: Limits, view: View | None = None) -> ModelProblem:
+        """The problem of meeting these limits, by default at the input size that suits them."""
+        view, plan, splits = view or self._best_view(limits), self.plan, self.splits
+        evaluator, costs = self.evaluator(view), self.subject.costing.costs(view)
+        chunks = evaluator.chunks(splits.reward)
+        unscored = self._probe(view, limits, chunks)
+        factor = 1 if self.error == "distance" else NOISY_ERROR_FACTOR
+        size = min(plan.episode // plan.chunk * factor, len(chunks))
+        sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
+        rewards = {"flops": log_flops, "params": log_params}
+        return ModelProblem(
+            **vars(unscored),
+            score=RotatingScore(view.adapter, self.error, evaluator, sets, sensitivity(unscored)),
+            costs=costs,
+            reward=rewards.get(self.settings.reward) or partial(mnasnet, limits["latency"]),
+            subject=self.subject,
+            view=view,
+            limits=limits,
+            evaluator=evaluator,
+            error=self.error,
+            renorm=evaluator.chunks(splits.calibration[: plan.renorm]),
+            sequential=splits.calibration[: plan.sequential],
+        )
+
+    def temper(self, model: nn.Module, view: View) -> float:
+        """Scale the last layer so that class scores spread as the original's do: a smaller input
+        can make a classifier far too sure. Returns the selection set's error."""
+        adapter, chunks = view.adapter, self.selection
+        outputs = [view.forward(model, chunk.batch) for chunk in chunks]
+        before = score(adapter, self.error, outputs, chunks).error
+        if view.size is None or not adapter.is_logits(outputs[0]):
+            return before
+        found, wanted = (
+            torch.cat(y).std(1).mean() for y in (outputs, [c.reference for c in chunks])
+        )
+        last = [layer for layer in self.pruner.graph.layers if layer.flops][-1]
+        tensors = [model.get_parameter(name) for name in (last.weight, last.bias) if name]
+        saved, gain = [tensor.clone() for tensor in tensors], wanted / found
+        for tensor in tensors:
+            tensor.mul_(gain)
+        if torch.allclose(view.forward(model, chunks[0].batch), gain * outputs[0], 1e-3, 1e-3):
+            return score(adapter, self.error, [gain * y for y in outputs], chunks).error
+        for tensor, value in zip(tensors, saved, strict=True):
+            tensor.copy_(value)
+        return before
+
+    def _probe(self, view: View, limits: Limits, chunks: Sequence[Chunk]) -> Allocation:
+        cost, budget = as_one(self.subject.costing.costs(view), limits)
+        chunks = chunks[: self.plan.probe // self.plan.chunk]
+        decisions = probe(self.subject, cost, budget, self.evaluator(view), chunks, self.progress)
+        return Allocation(decisions, cost, budget)
+
+    def _best_view(self, limits: Limits) -> View:
+        """The input size at which the sensitivity rule stays closest to the original."""
+        costing, splits = self.subject.costing, self.splits
+        if len(views := costing.views_within(limits)) == 1:
+            return views[0]
+        middle = views[len(views) // 2]
+        trial = self.evaluator(middle).chunks(splits.reward[: self.plan.probe])
+        decisions = self._probe(middle, limits, trial).decisions
+
+        def error(view: View) -> float:
+            widths = sensitivity(Allocation(decisions, *as_one(costing.costs(view), limits)))
+            evaluator = self.evaluator(view)
+            model = evaluator.finish(widths, evaluator.chunks(splits.reward[: self.plan.probe]))
+            return self.temper(model, view)
+
+        return min(self.progress.track(views, "resolution"), key=error)
 
 
 def prepare_for_env(
@@ -121,11 +188,12 @@ def prepare_for_env(
     **options: Any,
 ) -> ModelProblem:
     settings = Settings(**options, recover=False)
+    if len(settings.budgets()) != 1:
+        raise AmcError("an env has one budget: neither several values nor max_drop")
     with working(settings.seed, settings.device):
         adapter = resolve(model, weights, input_size, mean, std)
         samples = adapter.samples(data)
         subject = examine(adapter, samples, settings)
-        plan = make_plan(subject.graph, samples)
-        return prepare(
-            subject, gather(subject, samples, plan, settings.seed, SILENT), plan, settings
-        )
+        plan = make_plan(subject.graph, samples, settings)
+        splits = gather(subject, samples, plan, settings.seed, SILENT)
+        return Prepared(subject, splits, plan, settings, SILENT).problem(subject.costing.budgets[0])

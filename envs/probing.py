@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from amc.cost.model import Cost
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation, Decision
 from amc.envs.scoring import score
@@ -19,17 +20,22 @@ MOST_KEPT = 0.7
 
 
 def probe(
-    subject: Subject, evaluator: Evaluator, chunks: Sequence[Chunk], progress: Progress
+    subject: Subject,
+    cost: Cost,
+    budget: int,
+    evaluator: Evaluator,
+    chunks: Sequence[Chunk],
+    progress: Progress,
 ) -> list[Decision]:
     """Prune each group alone, near the width that it is likely to get, and measure the error."""
-    decisions = []
-    for group, order, touched in zip(
-        subject.graph.groups, evaluator.pruner.orders, subject.cost.touched, strict=True
+    decisions, orders = [], evaluator.pruner.orders
+    for group, legal, order, touched in zip(
+        subject.graph.groups, subject.costing.widths, orders, cost.touched, strict=True
     ):
-        x, losses = group.producer, np.array([order.loss(width) for width in group.widths])
+        x, losses = group.producer, np.array([order.loss(width) for width in legal])
         shape = len(x.outputs), len(x.inputs), *x.size, x.stride, x.kernel
-        decisions.append(Decision(group.name, np.array(group.widths), losses, shape, int(touched)))
-    trial = Allocation(decisions, subject.cost, int(TRIAL_BUDGET * subject.budget))
+        decisions.append(Decision(group.name, np.array(legal), losses, shape, int(touched)))
+    trial = Allocation(decisions, cost, int(TRIAL_BUDGET * budget))
     likely = sensitivity(trial)
 
     def scaled(t: int) -> Decision:

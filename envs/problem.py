@@ -3,11 +3,13 @@
 A *policy* is one width for each decision.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from amc.envs.rewards import log_flops
 
 Policy = NDArray[np.int64]
 
@@ -57,3 +59,8 @@ class Allocation:
 class Problem(Allocation):
     score: Callable[[Policy, np.random.Generator], Score]
     """The generator draws the samples to score on."""
+    _: KW_ONLY
+    costs: Mapping[str, Callable[[Policy], NDArray[np.int64]]] | None = None
+    """What an episode reports, by name. By default `cost`, as "flops"."""
+    reward: Callable[[float, Mapping[str, int]], float] = log_flops
+    """From an episode's error and those costs."""

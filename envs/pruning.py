@@ -1,6 +1,7 @@
 """The Gymnasium environment."""
 
 import math
+from dataclasses import asdict
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -16,7 +17,7 @@ Action: TypeAlias = NDArray[np.float32]
 
 
 class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
-    """Choose how much of each channel group to remove, within a FLOPs budget (He et al., 2018).
+    """Choose how much of each channel group to remove, within a budget (He et al., 2018).
 
         env = gymnasium.make("amc:amc/ChannelPruning-v0", model=model, data=images, flops=0.5)
         observation, _ = env.reset(seed=0)
@@ -38,6 +39,8 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
     | 9 | FLOPs that later groups touch | the sum over all groups |
     | 10 | The previous action, as it was applied | |
 
+    Under a budget of parameters or latency, features 7 to 9 are of that cost.
+
     ## Action
 
     The fraction of the group to remove, in [0, 1]. It is rounded to a legal width, and raised if
@@ -47,12 +50,13 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
     ## Reward
 
     0 until the last step, then `-error * ln(flops)`, on a few samples that the env's generator
-    draws anew for each episode. The last `info` holds `error`, `accuracy`, `flops` and `widths`.
+    draws anew for each episode. `reward="params"` gives `-error * ln(params)`, and "mnasnet"
+    `(1 - error) * (latency / target) ** -0.07`. The last `info` holds `error`, `accuracy`, `flops`,
+    `params`, `widths` and, under such a budget, the predicted `latency` in nanoseconds.
 
     ## Arguments
 
-    `model`, `data`, `flops`, `weights`, `input_size`, `mean`, `std`, `error`, `ranking`, `seed` and
-    `device` are as for `amc.prune`. `model` may also be a `Problem`.
+    As for `amc.prune`, with one value for each budget. `model` may also be a `Problem`.
     """
 
     def __init__(self, model: Any, data: Any = None, **options: Any) -> None:
@@ -93,16 +97,13 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
         if self.t < len(self.policy):
             return self._observe(applied), 0.0, False, False, {}
 
-        self.policy = spend(self.problem, self.policy)
-        flops = int(self.problem.cost(self.policy))
-        score = self.problem.score(self.policy, self.np_random)
-        info = {
-            "error": score.error,
-            "accuracy": score.accuracy,
-            "flops": flops,
-            "widths": self.policy.tolist(),
-        }
-        return self._observe(applied), -score.error * math.log(flops), True, False, info
+        problem = self.problem
+        self.policy = spend(problem, self.policy)
+        named = problem.costs or {"flops": problem.cost}
+        costs = {name: int(cost(self.policy)) for name, cost in named.items()}
+        score = problem.score(self.policy, self.np_random)
+        info = {**asdict(score), **costs, "widths": self.policy.tolist()}
+        return self._observe(applied), problem.reward(score.error, costs), True, False, info
 
     def _apply(self, removed: float) -> float:
         """The paper's Algorithm 1: keep no more than leaves room for later groups' floors."""

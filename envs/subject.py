@@ -11,15 +11,18 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc.copying import clone, move
-from amc.cost.model import Cost, FlopsCost, Span
 from amc.data import MIN_SAMPLES, Samples
+from amc.data.batches import on_device
 from amc.data.synthetic import batch_norms
 from amc.envs.adapters import Adapter
 from amc.envs.adapters.files import users_code
+from amc.envs.costing import Costing
 from amc.envs.scoring import class_labels, default_error
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
+from amc.latency import Runtime
 from amc.plan import CHUNK
+from amc.progress import SILENT, Progress
 from amc.runtime import fast, pick_device, set_format
 from amc.settings import Settings
 
@@ -36,14 +39,17 @@ class Subject:
     """The working copy: float32, in eval mode, on `device`."""
     device: torch.device
     graph: ChannelGraph
-    cost: Cost
-    budget: int
+    costing: Costing
     differentiable: bool
     """Whether gradients come back from the outputs. In-place decoding, as in YOLO, stops them."""
 
 
 def examine(
-    adapter: Adapter, samples: Samples | None, settings: Settings, test: Samples | None = None
+    adapter: Adapter,
+    samples: Samples | None,
+    settings: Settings,
+    test: Samples | None = None,
+    progress: Progress = SILENT,
 ) -> Subject:
     """Raise `AmcError` if the model, the samples or the budget will not do."""
     device = pick_device(settings.device)
@@ -58,6 +64,8 @@ def examine(
     model = move(clone(original), "cpu").float().eval().requires_grad_(False)
     set_format(model, torch.contiguous_format)  # the format in which every operator works
     if samples is None:
+        if settings.max_drop is not None:
+            raise AmcError("--max-drop is judged on real samples: give --data")
         batch_norms(model)
     adapter = _sparing_batches(adapter)
     example = adapter.example(samples)
@@ -67,24 +75,21 @@ def examine(
             adapter.forward(model, adapter.example(test))
     differentiable = _differentiable(adapter, model, example, settings)
 
-    graph = trace(model, adapter.forward, example, adapter.leave_alone)
+    with progress.phase("trace"):
+        graph = trace(model, adapter.forward, example, adapter.leave_alone)
     if not graph.groups:
         reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
         raise AmcError(f"the model has no channels that can be pruned{reason}")
-    cost = FlopsCost(graph)
-    span = Span.of(graph, cost)
-    if (budget := span.budget(settings.flops)) < span.least:
-        raise AmcError(
-            f"flops {settings.flops:g} is out of reach: the lowest for this model is {span.floor:g}"
-        )
-    example = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), example)
+    example = on_device(example, device)
     fast(model, device, lambda model: adapter.forward(model, example))
     with users_code(f"running the model on {device} (--device chooses)"):
         adapter.forward(model, example)
     for given in (samples or Samples.of(adapter.example(None)), test):
         if given is not None:
             check_score(adapter, model, given, device)
-    return Subject(adapter, original, model, device, graph, cost, budget, differentiable)
+    runtime = Runtime(settings.runtime, settings.threads, settings.batch, str(device))
+    costing = Costing(adapter, model, example, graph, settings, runtime, progress)
+    return Subject(adapter, original, model, device, graph, costing, differentiable)
 
 
 def check_above_chance(subject: Subject, samples: Samples) -> None:
@@ -146,6 +151,8 @@ def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, settings: S
         raise AmcError("the original's outputs are not finite on the first two samples")
     if settings.error in ("top1", "top5") and not adapter.is_logits(outputs):
         raise AmcError(f"the {settings.error} error needs a model whose outputs are class scores")
+    if settings.max_drop and not adapter.is_logits(outputs) and default_error(adapter) != "metric":
+        raise AmcError("--max-drop needs class scores, or an adapter with a score of its own")
 
 
 @torch.enable_grad()

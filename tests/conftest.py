@@ -1,9 +1,31 @@
-"""A tiny classifier and its images, shared by the tests of the env, the training and the run."""
+"""A tiny classifier and its images, and a stand-in for the clock that times a run's models."""
 
 import pytest
 import torch
 from networks import classifier, conv_bn
 from oracle import fit_statistics
+
+from amc import speed
+from amc.cost.count import count_params
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home") / "cache"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def a_nanosecond_a_parameter():
+    """Really timing each run would take seconds, most of them to convert its models to ONNX."""
+
+    def time_together(runtime, forward, models, progress):
+        return {name: count_params(model) / 1e9 for name, (model, _) in models.items()}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(speed, "time_together", time_together)
+        yield
 
 
 @pytest.fixture(scope="session")

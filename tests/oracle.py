@@ -6,6 +6,7 @@ channels, those change with the channels, so the original is given the sliced mo
 """
 
 import copy
+import math
 
 import numpy as np
 import torch
@@ -132,3 +133,26 @@ class _Statistics(TorchFunctionMode):
         x = self.layer_norm(groups, groups.shape[-1:], eps=eps).view(x.shape).movedim(1, -1)
         x = x * (1 if weight is None else weight) + (0 if bias is None else bias)
         return x.movedim(-1, 1)
+
+
+def simulate(model, x, block=1):
+    """Seconds on a device that pads channels to a block, from the shapes in a real forward pass."""
+    nanoseconds = []
+
+    def hook(module, inputs, output):
+        a, b = (math.ceil(t.shape[1] / block) * block for t in (inputs[0], output))
+        before, after = inputs[0][0, 0].numel(), output[0, 0].numel()
+        time = 2000 + 0.2 * (a * before + b * after)
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            depthwise = getattr(module, "groups", 1) > 1
+            weights = b * (1 if depthwise else a) * module.weight[0, 0].numel()
+            time += weights * (after * (0.9 if depthwise else 0.1) + 0.3)
+        nanoseconds.append(time)
+
+    model = copy.deepcopy(model).eval()
+    for module in model.modules():
+        if not list(module.children()) and not isinstance(module, nn.Identity | nn.Flatten):
+            module.register_forward_hook(hook)
+    with torch.no_grad():
+        model(x)
+    return sum(nanoseconds) / 1e9

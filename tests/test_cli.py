@@ -1,7 +1,9 @@
 """The commands, called in this process, on a tiny model in a user's file."""
 
+import html
 import io
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -12,7 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from onnxruntime import InferenceSession
 from rich.console import Console
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import amc
 from amc.cli import bars, main
@@ -100,6 +104,39 @@ def test_the_next_command_runs_and_repeats_the_figures(cli, trained):
     assert row(again, "pruned") == row(output, "pruned")
 
 
+def test_the_reports_command_repeats_the_run(cli, trained):
+    run, _ = trained
+    page = html.unescape((run / "report.html").read_text(encoding="utf-8"))
+    command = re.search(r"amc (train --model [^<]*)", page)[1]
+    assert cli(f"{command} --out again")[0] == 0
+    assert Path("again/model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+
+
+def test_the_command_to_ship_gives_the_same_model_in_onnx(cli, project, trained):
+    (folder, inputs, _), (run, output) = project, trained
+    words = shlex.split(output.splitlines()[-2])
+    status, printed, _ = cli(f"{shlex.join(words[words.index('export') :])} --formats onnx")
+    assert status == 0 and "model.onnx" in printed
+    [found] = InferenceSession(str(run / "model.onnx")).run(None, {"input": inputs.numpy()})
+    model = amc.load(run, model=resolve(f"{folder}/net.py:build").build())
+    torch.testing.assert_close(torch.tensor(found), model(inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_several_budgets_get_a_folder_each_and_tensorboard_a_log(cli):
+    train = f"train --model net.py:build --weights weights.pt {IMAGES} --data data.npz"
+    status, output, _ = cli(
+        f"{train} --flops 0.3 60% 20k --episodes 3 --no-recover --out all --tensorboard logs"
+    )
+    assert status == 0
+    for label, limit in {"flops30": 0.3 * FLOPS, "flops60": 0.6 * FLOPS, "flops20k": 2e4}.items():
+        found = json.loads(Path("all", label, "results.json").read_text())
+        assert 0.8 * limit < found["models"]["pruned"]["flops"] <= limit
+        assert row(output, label)[-1].endswith("×")
+    logged = EventAccumulator("logs/build").Reload().Scalars("search/error")
+    lines = Path("all/flops20k/episodes.jsonl").read_text().splitlines()
+    assert [e.value for e in logged] == pytest.approx([json.loads(x)["error"] for x in lines])
+
+
 def test_eval_scores_the_pruned_model_without_its_original(cli, trained):
     status, output, _ = cli("eval 'my [bold] run' --data data.npz --model net.py:build")
     assert status == 0
@@ -122,9 +159,9 @@ def test_a_named_model_loads_in_a_new_process_without_its_weights(tmp_path):
 
 
 def test_inspect_gives_a_floor_that_train_reaches(cli):
-    status, output, _ = cli("inspect --model net.py:build --input-size 3 8 8")
+    status, output, _ = cli("inspect --model net.py:build --input-size 3 8 8 --runtime torch")
     assert status == 0
-    assert row(output, "0")[1:] == ["16", "2", "8", f"{1 - 256 * 4 / FLOPS:.1%}"]
+    assert row(output, "0")[1:5] == ["16", "2", "8", f"{1 - 256 * 4 / FLOPS:.1%}"]
     floor = float(output.split()[-1])
     assert floor == pytest.approx((3 * 2 * 9 * 36 + 2 * 2 * 9 * 16 + 32 * 4) / FLOPS, abs=1e-3)
     train = f"train --model net.py:build --weights weights.pt {IMAGES} --data data.npz"
@@ -137,7 +174,7 @@ def test_inspect_gives_a_floor_that_train_reaches(cli):
 @pytest.mark.parametrize("model", ["lenet5", "timm:test_resnet --input-size 32"])
 def test_inspect_needs_no_weights(cli, model, monkeypatch):
     monkeypatch.delattr("amc.envs.adapters.named.NamedAdapter._download")
-    status, output, _ = cli(f"inspect --model {model}")
+    status, output, _ = cli(f"inspect --model {model} --runtime torch")
     assert status == 0 and "Lowest reachable budget" in output
 
 
@@ -152,6 +189,17 @@ def test_inspect_needs_no_weights(cli, model, monkeypatch):
         ("train --model m --episodes many", 2, "--episodes"),
         ("train --model m --agent dqn", 2, "not 'dqn'"),
         ("train --model m --time-limit 2d", 2, "20m"),
+        ("train --model m --flops", 2, "flops needs a value"),
+        ("train --model m --latency 8", 2, "such as 8ms"),
+        ("train --model m --params 5MB", 2, "such as 150M"),
+        ("train --model m --flops .3 .5 --params .3 .5", 2, "only one"),
+        ("train --model m --flops .5 50%", 2, "twice"),
+        ("train --model m --flops .5 --max-drop 3", 2, "one or the other"),
+        ("train --model m --resolution small", 2, "or auto"),
+        ("train --model m --reward mnasnet", 2, "--latency"),
+        ("export 'my [bold] run'", 1, "--model"),
+        ("export 'my [bold] run' --model net.py:build --int8", 1, "--data"),
+        ("probes --model net.py:build --input-size 8 --out net.py", 1, "already exists"),
         ("train --model mobilenet2", 1, "did you mean mobilenetv2"),
         ("train --model unknown --out 'my [bold] run'", 1, "my [bold] run already exists"),
         ("train --model unknown --out net.py/run", 1, "cannot save"),

@@ -38,7 +38,7 @@ def test_a_truncated_image(role, broken, tiny_net, tmp_path, no_slow_work):
 def test_recovery_passes_over_a_bad_sample_that_was_not_read_ahead(
     tiny_net, tiny_images, monkeypatch
 ):
-    plan = Plan(8, 0, 32, 16, 16, 0, 8, 8, 8, 8, 8, episodes=1, recovery_steps=10)
+    plan = Plan(8, 8, 0, 32, 16, 16, 0, 8, 8, 8, 8, 8, episodes=1, recovery_steps=10)
     monkeypatch.setattr(pipeline, "make_plan", lambda *_: plan)
     indices = split(Samples.of(torch.arange(256)), plan, seed=0).training
     unread = indices[plan.reward + plan.calibration :][::8].batch().tolist()
@@ -55,7 +55,7 @@ def test_recovery_passes_over_a_bad_sample_that_was_not_read_ahead(
     notes, progress = [], Progress()
     progress.note = notes.append
     settings = amc.Settings(agent="uniform")
-    result = pipeline.run(resolve(tiny_net), Flaky(), None, settings, progress)
+    [result] = pipeline.run(resolve(tiny_net), Flaky(), None, settings, progress)
     assert "recovered" in result.summary.models
     assert any("skipped: cannot read sample" in note for note in notes)
 

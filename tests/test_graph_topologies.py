@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.shufflenetv2 import InvertedResidual
 
-from amc.cost.model import FlopsCost
+from amc.cost.model import FlopsCost, ParamsCost
 from amc.graph import FIXED, trace
 
 
@@ -46,7 +46,7 @@ def check(model, shape=(3, 4, 4), train=False, seeds=6):
     inputs = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)).double()
     randomize(model, inputs)
     graph = trace(model, lambda model, batch: model(batch), inputs)
-    cost = FlopsCost(graph)
+    cost, params = FlopsCost(graph), ParamsCost(graph, model)
     bundles = [bundle for group in graph.groups for bundle in group.bundles.ravel()]
     assert sorted(bundles) == list(range(graph.bundles))
 
@@ -61,6 +61,7 @@ def check(model, shape=(3, 4, 4), train=False, seeds=6):
         with FlopCounterMode(display=False) as counter, math_attention:
             pruned.eval()(inputs)
         assert cost(widths) == counter.get_total_flops() // 4
+        assert params(widths) == sum(parameter.numel() for parameter in pruned.parameters())
     graph.verify(model, pruned, keep)
     return graph
 

@@ -2,13 +2,13 @@
 
 import copy
 import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from networks import NETWORKS, classifier, conv_bn
+from oracle import simulate
 from torch import nn
 
 from amc.envs.adapters import resolve
@@ -25,35 +25,6 @@ def forward(model, batch):
 
 def images(size=16):
     return torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
-
-
-def simulate(model, x, block=1):
-    """Seconds on a device that pads channels to a block, from the shapes in a real forward pass."""
-    nanoseconds = []
-
-    def hook(module, inputs, output):
-        a, b = (math.ceil(t.shape[1] / block) * block for t in (inputs[0], output))
-        before, after = inputs[0][0, 0].numel(), output[0, 0].numel()
-        time = 2000 + 0.2 * (a * before + b * after)
-        if isinstance(module, nn.Conv2d | nn.Linear):
-            depthwise = getattr(module, "groups", 1) > 1
-            weights = b * (1 if depthwise else a) * module.weight[0, 0].numel()
-            time += weights * (after * (0.9 if depthwise else 0.1) + 0.3)
-        nanoseconds.append(time)
-
-    model = copy.deepcopy(model).eval()
-    for module in model.modules():
-        if not list(module.children()) and not isinstance(module, nn.Identity | nn.Flatten):
-            module.register_forward_hook(hook)
-    with torch.no_grad():
-        model(x)
-    return sum(nanoseconds) / 1e9
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -23,7 +23,10 @@ LEVELS = [
     {"cli"},
     {"__init__"},
     {"pipeline", "runs", "inspection"},
-    {"pacing", "recovery", "selection"},
+    {"conclusion"},
+    {"tolerance"},
+    {"drafting"},
+    {"pacing", "recovery", "selection", "speed"},
     {"agents"},
     {"envs"},
 ]

@@ -79,7 +79,14 @@ def test_recovery_helps_and_the_summary_is_of_the_model_returned(
     default_run, tiny_net, tiny_images
 ):
     figures, test = default_run.summary.models, tiny_images[128:]
-    assert list(figures) == ["original", "uniform", "sensitivity", "pruned", "recovered"]
+    assert list(figures) == [
+        "original",
+        "resolution",
+        "uniform",
+        "sensitivity",
+        "pruned",
+        "recovered",
+    ]
     assert figures["recovered"].divergence < 0.9 * figures["pruned"].divergence
     found, wanted = (model(test).detach().log_softmax(1) for model in (default_run.model, tiny_net))
     expected = F.kl_div(found, wanted, reduction="batchmean", log_target=True)
@@ -147,7 +154,7 @@ def test_a_model_and_data_in_bfloat16_give_a_model_in_float32(tiny_net, images):
 def test_splits_never_overlap(size, tiny_net, images):
     graph = trace(tiny_net, lambda model, x: model(x), images[:2])
     for boost in (1e-4, 0.25, 1, 8):
-        plan = make_plan(graph, range(size), None, boost)
+        plan = make_plan(graph, range(size), amc.Settings(max_drop=1), boost)
         splits = split(Samples.of(torch.arange(size)), plan, seed=0)
         parts = {name: set(part.batch().tolist()) for name, part in vars(splits).items()}
         training = parts.pop("training")

@@ -27,7 +27,6 @@ SUMMARY = Summary(
     drop=Drop(6.5, 4.4, 8.6, 4400),
     baselines={"uniform": 0.5, "sensitivity": 0.3},
     curve={"original": [ORIGINAL], "AMC": [PRUNED, replace(PRUNED, flops=90_000_000)]},
-    curve_samples=256,
 )
 EPISODES = [Episode(0.4 - i / 100, 1, 0.0, [24, 320]) for i in range(12)]
 
@@ -61,7 +60,7 @@ def test_it_gives_the_runs_figures():
         "160×128 the original on a smaller input 60.0% - - 149.00 M",
         "pruned 65.5% 1.80× 5 ms 150.00 M 2.10 M 0.25",
         "the 1,000 samples of --test-data. Timed in ONNX Runtime, 1 thread, batch 1.",
-        "mAP against FLOPs, on 256 samples",
+        "mAP against FLOPs",
         "stem 24/32 head 320/1280",
         "the model's output fc, aux",
         "50.0 s in all. search 30.0 s recover 15.0 s",
@@ -107,7 +106,7 @@ def test_names_stay_text_and_nothing_is_fetched(recwarn):
 )
 def test_the_curve_uses_the_budgeted_cost_and_the_best_measure_known(budget, changes, axes):
     models = {"original": replace(ORIGINAL, **changes), "pruned": replace(PRUNED, **changes)}
-    summary = replace(SUMMARY, models=models, budget=budget, curve={"AMC": []}, curve_samples=0)
+    summary = replace(SUMMARY, models=models, budget=budget, curve={"AMC": []})
     page = Page(render("net", summary, [], ""))
     assert axes in page.text
     assert ("it is not accuracy" in page.text) == axes.startswith("agreement")

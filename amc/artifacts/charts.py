@@ -49,7 +49,6 @@ STYLE: dict[Any, Any] = {
     "legend.handlelength": 1.4,
     "legend.handletextpad": 0.5,
 }
-COSTS = {"flops": "FLOPs", "params": "parameters", "latency": "latency"}
 STEPS = [1, 2, 5, 10]
 WINDOW = 9
 """Episodes in the running median. Each has its own images, so the lowest is partly luck."""
@@ -85,7 +84,7 @@ def cost_chart(series: dict[str, list[Figures]], cost: str, quality: str) -> str
                     style: dict[str, Any] = {"ha": "center", "size": 8, "color": MUTED}
                     axes.annotate(label, place, (0, 6), textcoords="offset points", **style)
         axes.margins(0.08, 0.12)
-        axes.set_xlabel(COSTS[cost])
+        axes.set_xlabel(wording.COSTS[cost])
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=STEPS))
         axes.xaxis.set_major_formatter(EngFormatter("s" if cost == "latency" else ""))
         if quality != "divergence":

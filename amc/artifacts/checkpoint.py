@@ -31,6 +31,15 @@ class Checkpoint:
     original_sha256: str
     changes: Changes
     tensors: dict[str, Tensor]
+    resolution: dict[str, list[int]] | None
+    """The "original" and the "pruned" model's height and width, where they differ."""
+
+    @property
+    def original_preprocessing(self) -> dict[str, Any]:
+        found = dict(self.preprocessing or {})
+        if found and self.resolution:
+            found["input_size"] = [found["input_size"][0], *self.resolution["original"]]
+        return found
 
     def restore(self, architecture: nn.Module) -> nn.Module:
         """The pruned model, made from a copy of the unpruned `architecture`."""
@@ -44,6 +53,7 @@ def write_checkpoint(
     source: Mapping[str, Any],
     preprocessing: dict[str, Any] | None,
     kept: dict[str, list[int]],
+    resolution: Mapping[str, Any] | None = None,
 ) -> None:
     """Write both files, then prove that they give `pruned` back."""
     changes, tensors = compare(original, pruned)
@@ -55,6 +65,7 @@ def write_checkpoint(
         # Of "folder/file.py:name", the folder is the user's own business.
         "source": {**source, "model": Path(source.get("model", "")).name},
         "preprocessing": preprocessing,
+        "resolution": resolution,
         "original_sha256": weights_hash(original),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "weights_bytes": len(weights),
@@ -90,6 +101,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         original_sha256=manifest["original_sha256"],
         changes=Changes(**{field.name: manifest[field.name] for field in fields(Changes)}),
         tensors=safetensors.torch.load(weights),
+        resolution=manifest.get("resolution"),
     )
 
 

@@ -49,7 +49,7 @@ def staged(path: Path, last: str) -> Iterator[Path]:
             if not inside:
                 stage.rename(target)  # fails if another run has got there first
             elif [entry.name for entry in target.iterdir()] != [stage.parent.name]:
-                raise AmcError(f"cannot save a run as {path}: something else is writing there")
+                raise AmcError(f"cannot save to {path}: something else is writing there")
             else:
                 for file in sorted(stage.iterdir(), key=lambda file: file.name == last):
                     file.rename(target / file.name)
@@ -69,4 +69,4 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise AmcError(f"cannot save a run as {path}: {error.strerror}") from error
+        raise AmcError(f"cannot save to {path}: {error.strerror}") from error

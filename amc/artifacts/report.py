@@ -7,7 +7,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from amc import wording
-from amc.artifacts.charts import COSTS, cost_chart, search_chart
+from amc.artifacts.charts import cost_chart, search_chart
 from amc.summary import Episode, Figures, Summary
 
 STAGES = {
@@ -40,10 +40,10 @@ def render(title: str, summary: Summary, episodes: list[Episode], command: str) 
         wording=wording,
         stages=STAGES,
         quality=quality,
-        budget=[_amount(kind, limit) for kind, limit in summary.budget.items()],
+        budget=[wording.amount(kind, limit) for kind, limit in summary.budget.items()],
         headlines=_headlines(summary, quality),
         columns=_columns(summary, quality),
-        curve_axes=f"{_label(summary, plotted)} against {COSTS[cost]}",
+        curve_axes=f"{_label(summary, plotted)} against {wording.COSTS[cost]}",
         curve=cost_chart(series, cost, plotted),
         search=episodes and search_chart(episodes, summary.baselines),
         phases={phase: s for phase, s in summary.seconds.items() if phase != "total"},
@@ -59,12 +59,6 @@ def _quality(figures: Figures, quality: str) -> str:
     return f"{value:.3g}" if quality == "divergence" else wording.percent(value)
 
 
-def _amount(kind: str, limit: int) -> str:
-    if kind == "latency":
-        return wording.milliseconds(limit / 1e9)
-    return f"{wording.count(limit)} {COSTS[kind]}"
-
-
 def _headlines(summary: Summary, quality: str) -> list[_Headline]:
     final, original = summary.final, summary.models.get("original")
     detail = "with the original" if quality == "agreement" else "from the original"
@@ -77,7 +71,7 @@ def _headlines(summary: Summary, quality: str) -> list[_Headline]:
     for cost in ("flops", "params"):
         now, before = getattr(final, cost), getattr(original, cost, 0)
         detail = f"{wording.percent(now / before)} of {wording.count(before)}" if before else ""
-        found.append(_Headline(COSTS[cost], wording.count(now), detail))
+        found.append(_Headline(wording.COSTS[cost], wording.count(now), detail))
     return found
 
 

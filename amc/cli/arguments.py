@@ -1,18 +1,18 @@
 """The commands' options. A field's docstring is its help. Nothing here imports PyTorch."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tyro
 from tyro import _errors as events
 from tyro.constructors import PrimitiveConstructorSpec
 
 from amc.errors import AmcError
-from amc.settings import Settings
+from amc.settings import RuntimeName, Settings
 
 
 class UsageError(AmcError):
@@ -27,13 +27,22 @@ def seconds(text: str) -> float:
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600}[match[2]]
 
 
-_DURATION = PrimitiveConstructorSpec[float | None](
-    nargs=1,
-    metavar="TIME",
-    instance_from_str=lambda words: seconds(words[0]),
-    is_instance=lambda value: value is None or isinstance(value, float),
-    str_from_instance=lambda value: [str(value)],
-)
+def _log_folder(words: list[str]) -> str:
+    if len(words) > 1:
+        raise ValueError("expected one folder, or none")
+    return words[0] if words else "checkpoints/tensorboard"
+
+
+def _read_by(read: Callable[[list[str]], Any], metavar: str, nargs: Any = 1) -> Any:
+    return PrimitiveConstructorSpec[Any](
+        nargs, metavar, read, is_instance=lambda _: True, str_from_instance=lambda x: [str(x)]
+    )
+
+
+_Duration = Annotated[Any, _read_by(lambda words: seconds(words[0]), "TIME")]
+_Budget = Annotated[Any, _read_by(tuple, "BUDGET ...", "*")]
+_Side = Annotated[Any, _read_by(lambda w: int(w[0]) if w[0].isdecimal() else w[0], "N | auto")]
+_LogFolder = Annotated[Any, _read_by(_log_folder, "[DIR]", "*")]
 _PerChannel = Annotated[tuple[float, ...] | None, tyro.conf.arg(metavar="FLOAT ...")]
 
 
@@ -41,7 +50,18 @@ _PerChannel = Annotated[tuple[float, ...] | None, tyro.conf.arg(metavar="FLOAT .
 class Options(Settings):
     """How to prune."""
 
-    time_limit: Annotated[float | None, _DURATION] = None
+    flops: _Budget = None
+    """FLOPs (multiply-accumulates) to keep: 0.5, 50% or 150M. Several values give a model each.
+    Without any budget, 0.5."""
+    params: _Budget = None
+    """Parameters to keep: 0.5, 50% or 1.5M."""
+    latency: _Budget = None
+    """The time that a batch may take on the runtime: 0.6, 60% or 8ms."""
+    resolution: _Side = None
+    """Shrink the input too: its shorter side in pixels, or auto. By default it stays as it is."""
+    tensorboard: _LogFolder = None
+    """Log the search under DIR, by default checkpoints/tensorboard."""
+    time_limit: _Duration = None
     """Plan the run to fit this time: 90, 90s, 20m or 1h. More gives a better model."""
 
 
@@ -68,43 +88,105 @@ class _OnModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Train(_OnModel):
-    """Prune a model to a FLOPs budget and save the run."""
+    """Prune a model to a budget and save the run."""
 
     data: Path | None = None
     """A folder of images or an .npz. Without it, images are synthesised from the model."""
     test_data: Path | None = None
     """Used only for the final figures."""
     out: Path | None = None
-    """A new or empty folder for the run. By default, checkpoints/<model>-flops<percent>."""
+    """A new or empty folder for the run. By default, checkpoints/<model>-<budget>."""
     settings: Options = field(default_factory=Options)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inspect(_OnModel):
-    """Show what can be pruned in a model, what cannot and why, and the lowest budget."""
-
+class _OnArchitecture(_OnModel):
     data: Path | None = None
     """Samples to trace with, where the input size is not known."""
+    threads: int = 1
+    """The runtime's threads."""
+    batch: int = 1
+    """The runtime's batch size."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval:
-    """Measure a saved run on data, beside its original where that is at hand."""
+class Inspect(_OnArchitecture):
+    """Show what can be pruned in a model, what it costs, and the lowest budgets."""
 
+    runtime: RuntimeName = "onnx"
+    """What latency is measured on: ONNX Runtime on the CPU, or PyTorch on the device."""
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+    timings: Path | None = None
+    """A folder of `amc probes` that was timed on another machine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probes(_OnArchitecture):
+    """Write ONNX files to time on a phone or board, for train --latency --timings."""
+
+    out: Path
+    """A new or empty folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnRun:
     run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
     """The run's folder."""
-    data: Path | None = None
-    """A folder of images or an .npz. Needed unless the adapter has data of its own."""
     model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
     """Your own model, as it was given to train. A named model needs none."""
     weights: Path | None = None
     """The original's weights, as they were given to train."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(_OnRun):
+    """Measure a saved run on data, beside its original where that is at hand."""
+
+    data: Path | None = None
+    """A folder of images or an .npz. Needed unless the adapter has data of its own."""
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
 
 
-Command = Train | Inspect | Eval
-_COMMANDS: dict[str, Any] = {"train": Train, "inspect": Inspect, "eval": Eval}
+@dataclass(frozen=True, kw_only=True)
+class Export(_OnRun):
+    """Write a saved run as ONNX and torch.export files, which need no AMC."""
+
+    formats: tuple[Literal["onnx", "pt2"], ...] = ("onnx", "pt2")
+    """Which float32 files to write."""
+    int8: bool = False
+    """Also write an 8-bit ONNX file, calibrated on --data."""
+    data: Path | None = None
+    """A folder of images or an .npz: for --int8, or where the input size is not known."""
+    out: Path | None = None
+    """The folder to write to. By default, the run's."""
+
+
+Command = Train | Inspect | Probes | Eval | Export
+_COMMANDS: dict[str, Any] = {
+    "train": Train,
+    "inspect": Inspect,
+    "eval": Eval,
+    "export": Export,
+    "probes": Probes,
+}
+
+
+def as_words(options: Any) -> list[str]:
+    """The command line that gives these options, less `--out`, which can be used only once."""
+    words = []
+    for option in fields(options):
+        flag, value = option.name.replace("_", "-"), getattr(options, option.name)
+        if is_dataclass(value):
+            words += as_words(value)
+        elif value == option.default or flag == "out":
+            continue
+        elif isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
+    return words
 
 
 def parse(argv: Sequence[str]) -> Command:
@@ -115,7 +197,7 @@ def parse(argv: Sequence[str]) -> Command:
         return tyro.extras.subcommand_cli_from_dict(
             _COMMANDS,
             prog="amc",
-            description="Prune a trained PyTorch network to a FLOPs budget.",
+            description="Prune a trained PyTorch network to a FLOPs, size or latency budget.",
             args=argv or ["--help"],
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
         )
@@ -145,7 +227,7 @@ def _complain(event: events.ParseErrorEvent) -> None:
 
 
 def _suggestion(token: str) -> str:
-    names = [option.name for owner in (Train, Options, Images) for option in fields(owner)]
+    names = [option.name for owner in (Train, Export, Options, Images) for option in fields(owner)]
     flag = token.partition("=")[0]
     close = get_close_matches(flag, [f"--{name.replace('_', '-')}" for name in names], 1, 0.75)
     return f"; did you mean {close[0]}?" if close and close != [flag] else "; see --help"

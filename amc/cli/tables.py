@@ -1,14 +1,15 @@
 """What the commands print when they finish. Everything fits 80 columns."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from amc import wording
 from amc.inspection import Inspection
 from amc.summary import Figures, Summary
+from amc.wording import count, percent
 
 
 def print_figures(console: Console, models: dict[str, Figures], metric: str) -> None:
@@ -16,16 +17,16 @@ def print_figures(console: Console, models: dict[str, Figures], metric: str) -> 
     rows = list(models.values())
     columns: dict[str, Callable[[Figures], str]] = {}
     if rows[-1].score is not None:
-        columns[metric] = lambda row: _percent(row.score)
+        columns[metric] = lambda row: percent(row.score)
     elif rows[-1].agreement is not None:
-        columns["agreement"] = lambda row: _percent(row.agreement)
+        columns["agreement"] = lambda row: percent(row.agreement)
     if "original" in models:
         columns["divergence"] = lambda row: f"{row.divergence:.3g}"
-    columns["FLOPs"] = lambda row: _count(row.flops)
+    columns["FLOPs"] = lambda row: count(row.flops)
     if "original" in models:
-        columns["kept"] = lambda row: _percent(row.flops / models["original"].flops)
-    columns["thop"] = lambda row: _count(row.thop_flops)
-    columns["params"] = lambda row: _count(row.params)
+        columns["kept"] = lambda row: percent(row.flops / models["original"].flops)
+    columns["thop"] = lambda row: count(row.thop_flops)
+    columns["params"] = lambda row: count(row.params)
 
     table = _table("", *columns)
     for name, row in models.items():
@@ -35,53 +36,77 @@ def print_figures(console: Console, models: dict[str, Figures], metric: str) -> 
     console.print(table)
     console.print()
     if "agreement" in columns:
-        console.print("Agreement is how often the top class is the original's; it is not accuracy.")
+        console.print(wording.AGREEMENT)
+    if alone := models.get("resolution"):
+        size = wording.size(alone.resolution)
+        console.print(f"Resolution is the original, unpruned, on inputs of {size} (--resolution).")
+    if rows[-1].resolution:
+        console.print(f"The model takes inputs of {wording.size(rows[-1].resolution)}.")
 
 
 def print_summary(console: Console, summary: Summary) -> None:
     """The closing table of a run, and what its figures are worth."""
     print_figures(console, summary.models, summary.metric)
-    count = f"{summary.samples:,}"
-    if summary.measured_on == "synthetic":
-        console.print(f"Measured on {count} synthetic images, so no accuracy is claimed.")
-    elif summary.measured_on == "test":
-        console.print(f"Measured on the {count} samples of --test-data.")
-    else:
-        console.print(
-            f"Measured on {count} samples held out of the run's data. A model scores higher on "
-            "images that it was trained on: --test-data takes unseen ones."
-        )
-    if "synthetic" in summary.counts:
-        console.print("Pruned with synthetic images: a few hundred real ones (--data) do better.")
+    final, original = summary.final, summary.models["original"]
+    if final.latency:
+        times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
+        speed_up = wording.speed_up(final, original)
+        console.print(f"Measured speed-up: {speed_up}, from {times} ({summary.runtime}).")
+    if summary.drop:
+        metric = "agreement" if final.score is None else summary.metric
+        console.print(wording.drop(summary.drop, metric))
+    for sentence in wording.worth(summary):
+        console.print(sentence)
     if len(summary.frozen) > 1:  # the layer that gives the output always is
         console.print(
             f"Layers whose outputs could not be pruned: {len(summary.frozen)} (see amc inspect)."
         )
 
 
+def print_curve(console: Console, summaries: dict[str, Summary]) -> None:
+    """A row for the model of each budget."""
+    first = next(iter(summaries.values()))
+    rows = {"original": first.models["original"]} | {k: s.final for k, s in summaries.items()}
+    quality = wording.quality(first.final)
+    table = _table(
+        "", first.metric if quality == "score" else quality, "FLOPs", "params", "speed-up"
+    )
+    for label, row in rows.items():
+        value = (
+            f"{row.divergence:.3g}" if quality == "divergence" else percent(getattr(row, quality))
+        )
+        speed_up = wording.speed_up(row, rows["original"])
+        table.add_row(label, value, count(row.flops), count(row.params), speed_up)
+    console.print("", table, "")
+
+
 def print_inspection(console: Console, inspection: Inspection) -> None:
-    """The groups, the frozen layers by reason, and the floor."""
-    table = _table("group", "channels", "fewest", "widths", "FLOPs touched")
+    """The groups, the frozen layers by reason, and the floors."""
+    table = _table("group", "channels", "fewest", "widths", "FLOPs", "traffic", "latency")
     for group in inspection.groups:
         numbers = (group.channels, group.fewest, group.widths)
-        table.add_row(group.name, *map(str, numbers), _percent(group.share))
+        shares = (group.share, group.traffic_share, group.latency_share)
+        table.add_row(group.name, *map(str, numbers), *map(percent, shares))
     if inspection.groups:
         console.print(table)
         console.print()
 
-    layers = defaultdict(list)
-    for layer, reason in inspection.frozen.items():
-        layers[reason].append(layer)
-    for reason, names in layers.items():
+    for reason, names in wording.by_reason(inspection.frozen).items():
         console.print(f"Frozen: {reason}")
         console.print(", ".join(names), style="dim", end="\n\n")
 
     console.print(
-        f"{_count(inspection.flops)} FLOPs (multiply-accumulates), "
-        f"{_count(inspection.params)} parameters, {len(inspection.groups)} groups."
+        f"{count(inspection.flops)} FLOPs (multiply-accumulates), "
+        f"{count(inspection.params)} parameters, {len(inspection.groups)} groups."
     )
-    if inspection.floor < 1:
-        console.print(f"Lowest reachable budget: --flops {inspection.floor:g}")
+    floors = {"params": inspection.params_floor, "flops": inspection.floor}
+    if latency := inspection.latency:
+        floors = {"latency": latency.floor} | floors
+        console.print(f"{wording.milliseconds(latency.seconds)} ({inspection.runtime}).")
+    else:
+        console.print(f"Not timed: {inspection.untimed}")
+    if budgets := [f"--{kind} {floor:g}" for kind, floor in floors.items() if floor < 1]:
+        console.print(f"Lowest reachable budgets: {', '.join(budgets)}")
     else:
         console.print("Nothing in this model can be pruned.")
 
@@ -90,16 +115,3 @@ def _table(label: str, *headers: str) -> Table:
     numbers = (Column(header, justify="right", overflow="fold") for header in headers)
     first = Column(label, overflow="fold")
     return Table(first, *numbers, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-
-
-def _percent(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{fraction:.1%}"
-
-
-def _count(number: int | None) -> str:
-    if number is None:
-        return "-"
-    for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if number >= size:
-            return f"{number / size:.2f} {unit}"
-    return str(number)

@@ -1,6 +1,6 @@
 """What a model would cost at other widths, without building it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,9 @@ from torch import nn
 
 from amc.graph import FIXED, ChannelGraph
 from amc.graph.flow import Term
+
+Limits = dict[str, int]
+"""An amount for each kind of cost: flops, params, or latency in nanoseconds."""
 
 
 class Cost(Protocol):
@@ -31,8 +34,9 @@ class Span:
     full: int
 
     @classmethod
-    def of(cls, graph: ChannelGraph, cost: Cost) -> "Span":
-        return cls(*(int(cost([group.widths[end] for group in graph.groups])) for end in (0, -1)))
+    def of(cls, widths: Sequence[Sequence[int]], cost: Cost) -> "Span":
+        """`widths` holds each group's legal ones."""
+        return cls(*(int(cost([legal[end] for legal in widths])) for end in (0, -1)))
 
     def budget(self, fraction: float) -> int:
         return int(fraction * self.full)
@@ -40,7 +44,7 @@ class Span:
     @property
     def floor(self) -> float:
         """The lowest fraction, in thousandths, whose budget can be met."""
-        return next(n / 1000 for n in range(1, 1001) if self.budget(n / 1000) >= self.least)
+        return next((n / 1000 for n in range(1, 1000) if self.budget(n / 1000) >= self.least), 1.0)
 
 
 class Polynomial:
@@ -87,3 +91,30 @@ class ParamsCost(Polynomial):
     def __init__(self, graph: ChannelGraph, model: nn.Module) -> None:
         terms = [Term(p.numel(), graph.dims_of(name)) for name, p in model.named_parameters()]
         super().__init__(graph, terms)
+
+
+class Joint:
+    """Several costs as one, which is at most `LIMIT` just when each is within its own limit.
+
+    Above that it counts every excess, so that a cut is worth what it does for all unmet limits.
+    """
+
+    LIMIT = 10**9
+
+    def __init__(self, costs: Mapping[str, Cost], limits: Limits) -> None:
+        self._parts = [(costs[kind], limit) for kind, limit in limits.items()]
+        shares = np.max([cost.touched / limit for cost, limit in self._parts], 0)
+        self.touched = (shares * self.LIMIT).astype(np.int64)
+
+    def __call__(self, widths: ArrayLike) -> NDArray[np.int64]:
+        shares = np.array([cost(widths) / limit for cost, limit in self._parts])
+        total = shares.max(0).clip(max=1) + (shares - 1).clip(min=0).sum(0)
+        return np.ceil(total * self.LIMIT).astype(np.int64)
+
+
+def as_one(costs: Mapping[str, Cost], limits: Limits) -> tuple[Cost, int]:
+    """One cost and one limit that stand for all of `limits`."""
+    if len(limits) > 1:
+        return Joint(costs, limits), Joint.LIMIT
+    [(kind, limit)] = limits.items()
+    return costs[kind], limit

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 
 from amc.errors import AmcError
 
@@ -40,6 +40,10 @@ def as_tensors(batch: Batch) -> Batch:
         return leaf
 
     return tree_map(convert, dict(batch) if isinstance(batch, Mapping) else batch)
+
+
+def on_device(batch: Batch, device: torch.device | str) -> Batch:
+    return tree_map_only(Tensor, lambda leaf: leaf.to(device), batch)
 
 
 def check_finite(batch: Batch, indices: Sequence[int] | np.ndarray) -> None:

@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from amc.data.batches import Batch, as_tensors, check_finite, take, to_columns
+from amc.data.batches import Batch, as_tensors, check_finite, on_device, take, to_columns
 
 MIN_SAMPLES = 64
 
@@ -48,12 +47,16 @@ class Samples:
         chosen = np.array([positions[i] for i in np.asarray(index).tolist()], dtype=np.int64)
         return Samples(self._fetch, chosen, self.notes)
 
+    def map(self, change: Callable[[Batch], Batch]) -> "Samples":
+        """A view in which every batch is passed through `change`."""
+        return Samples(lambda at: change(as_tensors(self._fetch(at))), self._positions, self.notes)
+
     def batch(self, device: torch.device | str = "cpu") -> Batch:
         """All of the samples, collated."""
         positions = np.array(self._positions, dtype=np.int64)
         batch = as_tensors(self._fetch(positions))
         check_finite(batch, positions)
-        return tree_map_only(Tensor, lambda leaf: leaf.to(device), batch)
+        return on_device(batch, device)
 
     def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
         """The samples in order, `size` at a time. The last batch may be smaller."""

@@ -59,8 +59,18 @@ class ChannelGraph:
         self._dims, self._attributes, self._arguments = flow.dims, flow.attributes, flow.arguments
         self._programs, self._forward, self._batch = programs, forward, batch
 
-    def dims_of(self, tensor: str) -> list[Ids]:
-        """The bundles along each dimension of a parameter or buffer that can change length."""
+    @property
+    def widths(self) -> list[tuple[int, ...]]:
+        """The legal widths of each group."""
+        return [group.widths for group in self.groups]
+
+    @property
+    def operators(self) -> list[Op]:
+        """Those of eval mode, in running order."""
+        return self._programs[0].ops
+
+    def dims_of(self, tensor: str | Value) -> list[Ids]:
+        """The bundles along each dimension that can change length. A parameter goes by name."""
         return [self._bundle[dim].ravel() for dim in self._dims.get(tensor, []) if dim is not None]
 
     def slice(self, model: nn.Module, keep: Mask) -> nn.Module:

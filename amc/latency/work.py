@@ -47,13 +47,13 @@ def work(graph: ChannelGraph) -> dict[str, list[Term]]:
     for layer in graph.layers:
         dims = [layer.inputs] if layer.depthwise else [layer.inputs, layer.outputs]
         found[_layer_kind(layer)].append(Term(layer.flops, dims))
-    for op in _operators(graph):
+    for op in graph.operators:
         if not op.outputs or rule_for(op) in _VIEWS or "dropout" in op.name:
             continue
         found["operators"].append(Term(1, []))
         for value in op.inputs + op.outputs:
             numbers = abs(prod(value.shape)) / (1 if value.tensor else 2)  # two were traced
-            dims = graph.dims_of(value.tensor or value)  # type: ignore[arg-type]
+            dims = graph.dims_of(value.tensor or value)
             found[_traffic_kind(op, value)].append(Term(numbers, dims))
     return found
 
@@ -76,12 +76,8 @@ def traffic_cost(graph: ChannelGraph) -> Cost:
 
 def fingerprint(graph: ChannelGraph) -> str:
     """Of the operators and their shapes, so of the input size too, but not of the weights."""
-    shapes = [(op.name, [v.shape for v in op.inputs + op.outputs]) for op in _operators(graph)]
+    shapes = [(op.name, [v.shape for v in op.inputs + op.outputs]) for op in graph.operators]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
-
-
-def _operators(graph: ChannelGraph) -> list[Op]:
-    return graph._programs[0].ops
 
 
 def _layer_kind(layer: Layer) -> str:

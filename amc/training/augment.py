@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
+
+from amc.data.resizing import image_size, is_images
 
 CROP = 5 / 7
 MIN_SIDE = 128
@@ -16,10 +17,9 @@ def augment(batch: Any, small: bool, generator: torch.Generator) -> Any:
 
     With `small`, large images are cut to half their area instead, which halves the time a step.
     """
-    images = [leaf for leaf in tree_leaves(batch) if _is_images(leaf)]
-    if not images or any(x.shape[2:] != images[0].shape[2:] for x in images):
+    if image_size(batch) is None:
         return batch
-    count, channels, *size = images[0].shape
+    count, channels, *size = next(filter(is_images, tree_leaves(batch))).shape
     if small and min(size) >= MIN_SIDE:
         pad, crop = 0, [round(side * CROP / 32) * 32 for side in size]
     else:
@@ -31,14 +31,10 @@ def augment(batch: Any, small: bool, generator: torch.Generator) -> Any:
     flips = (torch.rand(count, generator=generator) < 0.5 * (channels == 3)).tolist()
 
     def transform(x: Any) -> Any:
-        if not _is_images(x):
+        if not is_images(x):
             return x
         x = F.pad(x, [pad] * 4, "reflect") if pad else x
         cuts = [i[:, y : y + crop[0], z : z + crop[1]] for i, y, z in zip(x, *corners, strict=True)]
         return torch.stack([i.flip(-1) if f else i for i, f in zip(cuts, flips, strict=True)])
 
     return tree_map(transform, batch)
-
-
-def _is_images(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.dim() == 4 and leaf.is_floating_point()

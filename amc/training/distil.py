@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from amc.copying import clone
 from amc.data import Samples
+from amc.data.resizing import Size, resized
 from amc.plan import CHUNK
 from amc.pruning.distance import distance
 from amc.pruning.folding import Folded
@@ -45,10 +46,12 @@ def distil(
     schedule: Iterable[float],
     seed: int,
     size: int = CHUNK,
+    resolution: Size | None = None,
 ) -> nn.Module:
     """A trained copy of `pruned`. `schedule` gives, for each step, the share that is done.
 
-    Both models stay in eval mode: batches are too small for batch norm's own statistics.
+    Both models stay in eval mode: batches are too small for batch norm's own statistics. With
+    `resolution`, the copy gets images of that size, and follows the outputs for full-size ones.
     """
     student, teacher = clone(pruned).requires_grad_(), pruner.model
     device = next(student.parameters()).device
@@ -87,7 +90,9 @@ def distil(
             return forward(model, batch), features
 
     generator = torch.Generator().manual_seed(seed)
-    small = _takes_small_images(teacher, forward, samples[:2].batch(device), generator)
+    small = not resolution and _takes_small_images(
+        teacher, forward, samples[:2].batch(device), generator
+    )
     batches = _shuffled(samples, size, device, generator)
 
     @torch.no_grad()
@@ -95,7 +100,9 @@ def distil(
         batch = augment(next(batches), small and done < SMALL_UNTIL, generator)
         if plain:
             batch = tree_map_only(Tensor, Tensor.contiguous, batch)
-        return batch, *run(teacher, batch)
+        shrunk = resized(batch, resolution)
+        reference, wanted = run(teacher, shrunk)
+        return shrunk, run(teacher, batch)[0] if resolution else reference, wanted
 
     def loss(batch: Any, reference: Any, wanted: list[Tensor]) -> Tensor:
         outputs, found = run(student, batch)

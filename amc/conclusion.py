@@ -1,0 +1,125 @@
+"""From drafts to results: measure and time them beside the original and its other rivals."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from amc import wording
+from amc.cost.model import as_one
+from amc.data import Samples
+from amc.drafting import Draft, Drafter
+from amc.envs.allocation import sensitivity
+from amc.envs.problem import Allocation
+from amc.limits import Limit
+from amc.measure import measure
+from amc.result import Result
+from amc.runtime import restore_like
+from amc.speed import Sized, time_all
+from amc.summary import Episode, Figures, Summary
+from amc.tolerance import measured_drop
+
+CURVE = (0.7, 1.4)
+"""A single budget gets a curve from the sensitivity rule at these multiples of it."""
+
+
+def conclude(drafter: Drafter, drafts: Sequence[Draft], test: Samples | None) -> list[Result]:
+    prepared, pace = drafter.prepared, drafter.pace
+    subject, settings = prepared.subject, prepared.settings
+    unseen = prepared.splits.check if test is None else test
+    tables, extras = _measure(drafter, drafts, unseen)
+    finals = {str(i): (draft.model, draft.problem.view.size) for i, draft in enumerate(drafts)}
+    seconds, runtime = time_all(subject, finals, pace.watch)
+    for i, table in enumerate(tables):
+        for stage, key in (("original", "original"), (list(table)[-1], str(i))):
+            table[stage] = replace(table[stage], latency=seconds.get(key))
+    curve = {
+        "original": [tables[0]["original"]],
+        "resolution": [table["resolution"] for table in tables if "resolution" in table],
+        "sensitivity": [*(t["sensitivity"] for t in tables if "sensitivity" in t), *extras],
+        "AMC": [list(table.values())[-1] for table in tables],
+    }
+    drop = None
+    if settings.max_drop is not None:
+        quality = wording.quality(curve["AMC"][0])
+        before, after = (getattr(curve[name][0], quality) for name in ("original", "AMC"))
+        if quality != "divergence":  # or else the test data has nothing to score
+            drop = measured_drop(drafter, drafts[0], unseen, 100 * (before - after))
+
+    episodes = [
+        Episode(o.info["error"], o.info["flops"], o.reward, o.info["widths"])
+        for o in drafter.outcomes
+        if not o.greedy
+    ]
+    spent = replace(pace.plan, episodes=len(episodes), recovery_steps=pace.recovery_steps)
+    results = []
+    for draft, table, asked in zip(drafts, tables, settings.budgets() or [{}], strict=True):
+        kept = _kept_channels(draft)
+        summary = Summary(
+            models=table,
+            metric=subject.adapter.metric,
+            measured_on="test" if test else "synthetic" if spent.synthetic else "held-out",
+            samples=len(unseen),
+            widths={g.name: (len(kept[g.name]), g.channels) for g in subject.graph.groups},
+            frozen=subject.graph.frozen,
+            counts={name: count for name, count in asdict(spent).items() if count},
+            seconds=pace.watch.seconds(),
+            budget=draft.problem.limits,
+            runtime=runtime,
+            drop=drop,
+            baselines=drafter.baselines,
+            curve={name: points for name, points in curve.items() if points},
+        )
+        model, original = restore_like(draft.model, subject.original), subject.original
+        label, native = _label(asked, settings.max_drop), subject.costing.native
+        results.append(
+            Result(
+                model, original, subject.adapter, settings, summary, kept, episodes, label, native
+            )
+        )
+    return results
+
+
+def _measure(
+    drafter: Drafter, drafts: Sequence[Draft], unseen: Samples
+) -> tuple[list[dict[str, Figures]], list[Figures]]:
+    """A table for each draft, and further points of the sensitivity rule's curve."""
+    subject, watch = drafter.prepared.subject, drafter.pace.watch
+    tables: list[Sized] = []
+    for draft in drafts:
+        alone = subject.costing.size_alone(draft.problem.limits)
+        stages = {name: (model, draft.problem.view.size) for name, model in draft.models.items()}
+        tables.append(({"resolution": (subject.model, alone)} if alone else {}) | stages)
+    tables.append(_curve(drafts[0], drafter) if len(drafts) == 1 else {})
+
+    flat = {f"{i} {name}": each for i, table in enumerate(tables) for name, each in table.items()}
+    models = {name: model for name, (model, _) in flat.items()}
+    sizes = {name: size for name, (_, size) in flat.items()}
+    found = measure(subject.adapter, subject.model, models, unseen, subject.device, watch, sizes)
+    *rows, extras = ({name: found[f"{i} {name}"] for name in t} for i, t in enumerate(tables))
+    return [{"original": found["original"], **row} for row in rows], list(extras.values())
+
+
+def _curve(draft: Draft, drafter: Drafter) -> Sized:
+    problem, models = draft.problem, Sized()
+    costs = problem.subject.costing.costs(problem.view)
+    for factor in drafter.pace.watch.track(CURVE, "curve"):
+        cost, budget = as_one(costs, {k: int(factor * v) for k, v in problem.limits.items()})
+        if cost(problem.floor) <= budget < cost(problem.full):
+            widths = sensitivity(Allocation(problem.decisions, cost, budget))
+            models[str(factor)] = draft.build(widths), problem.view.size
+    return models
+
+
+def _label(asked: dict[str, Limit], max_drop: float | None) -> str:
+    return "-".join(kind + limit.label for kind, limit in asked.items()) or f"drop{max_drop:g}"
+
+
+def _kept_channels(draft: Draft) -> dict[str, list[int]]:
+    keep = draft.problem.evaluator.pruner.keep(draft.widths)
+    return {
+        group.name: np.flatnonzero(
+            keep[group.producer.outputs] & np.isin(group.producer.outputs, group.bundles)
+        ).tolist()
+        for group in draft.problem.subject.graph.groups
+    }
