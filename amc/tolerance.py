@@ -87,7 +87,7 @@ def within_drop(drafter: Drafter, allowed: float) -> Draft:
         results = ((draft.problem.view.forward(draft.model, c.batch), c) for c in chunks)
         bounds[draft] = bound = Comparison.of(adapter, results).bound(law)
         share = limit / costing.full[kind]
-        watch.note(f"At {share:.1%} of the {kind}, the drop should be at most {bound:.1f} points.")
+        watch.note(f"At {share:.1%} of the {kind}, the drop is put at up to {bound:.1f} points.")
         if CLOSE_ENOUGH * allowed <= bound <= allowed:
             break
         gain = max(bound, 0.01) / math.exp(np.interp(limit, costs[::-1], logs[::-1]))

@@ -55,7 +55,7 @@ OPTIONS = {
     **{agent: ["--no-recover", "--agent", agent] for agent in ("random", "ppo", "td3")},
     "paper": ["--no-recover", "--cold-start", "--ranking", "magnitude", "--error", "top1"],
     "auto": ["--resolution", "auto"],
-    **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (90, 240)},
+    **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (90, 180)},
 }
 BUDGETS = {"latency0.6": ["--latency", "0.6"], "drop3": ["--max-drop", "3"]}
 """Any other is of FLOPs; several are joined by +."""
@@ -68,7 +68,7 @@ def names() -> Iterator[str]:
     """case/budget/method/seed. A peer comes after the run whose recovery time it is given."""
     for method in ("defaults", "random", *PEERS, "fastnas"):
         yield from (f"mobilenetv2/0.5/{method}/{seed}" for seed in range(3))
-    for method in ("no-data", "ppo", "td3", "limit-90", "limit-240"):
+    for method in ("no-data", "ppo", "td3", "limit-90", "limit-180"):
         yield f"mobilenetv2/0.5/{method}/0"
     yield from (f"mobilenetv2/0.7/{method}/0" for method in ("defaults", *PEERS))
     for case in ("resnet56", "resnet18", "mobilenetv3"):
@@ -147,6 +147,7 @@ def main() -> None:
 
             twins = [r for n, r in rows.items() if n.startswith(f"{case}/{flops}/defaults/")]
             recovery = max((twin["phases"]["recover"] for twin in twins), default=0)
+            recovery *= seed == "0"  # the other seeds only prune
             row = peer_row(args.data, CASES[case], float(flops), method, int(seed), recovery)
         path.write_text(json.dumps(read() | {name: row}, indent=1, sort_keys=True) + "\n")
         write_tables()

@@ -9,6 +9,7 @@ from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs/results.md"
+MEASURING = ("read test data", "curve", "measure", "time")
 Row = dict[str, Any]
 Runs = dict[tuple[str, str, str], list[Row]]
 
@@ -29,6 +30,16 @@ METHODS = {
     "isomorphic": "Torch-Pruning, isomorphic",
     "fastnas": "FastNAS",
 }
+BUDGETS = {
+    ("0.5", "defaults"): "`--flops 0.5`",
+    ("0.5", "auto"): "`--flops 0.5 --resolution auto`",
+    ("0.25", "defaults"): "`--flops 0.25`",
+    ("0.25", "auto"): "`--flops 0.25 --resolution auto`",
+    ("drop3", "defaults"): "`--max-drop 3`",
+    ("latency0.6", "no-recover"): "`--latency 0.6 --no-recover`",
+    ("0.6", "no-recover"): "`--flops 0.6 --no-recover`",
+    ("0.3+0.5+0.7", "no-recover"): "`--flops 0.3 0.5 0.7 --no-recover`",
+}
 
 
 def top1(rows: list[Row], stage: str) -> str:
@@ -40,7 +51,7 @@ def top1(rows: list[Row], stage: str) -> str:
 
 
 def measuring(row: Row) -> float:
-    return sum(row.get("phases", {}).get(phase, 0) for phase in ("read test data", "measure"))
+    return sum(row.get("phases", {}).get(phase, 0) for phase in MEASURING)
 
 
 def seconds(rows: list[Row]) -> str:
@@ -102,6 +113,32 @@ def limits(runs: Runs) -> Iterator[Iterable[object]]:
         yield limit, f"{row['phases']['total']:.0f}", *counts, top1([row], "recovered"), divergence
 
 
+def budgets(runs: Runs) -> Iterator[Iterable[object]]:
+    yield "Options", "Input", "FLOPs", "Top-1", "Divergence", "Speed-up", "Checked", "Seconds"
+    for (budget, method), options in BUDGETS.items():
+        for row in runs.get(("mobilenetv2", budget, method), [])[:1]:
+            if "curve" not in row:
+                continue
+            original, checked = row["models"]["original"], row.get("checked", {})
+            check = [f"{1 / checked['time']:.2f}×"] if checked else []
+            check += [f"{100 * checked['top1']:.1f}"] if "top1" in checked else []
+            time = f"{row['seconds'] - measuring(row):.0f}"
+            points = [(options, point, ", ".join(check), time) for point in row["curve"]["AMC"]]
+            if method == "auto":
+                points.append(("Resolution alone", row["models"]["resolution"], "", ""))
+            for i, (title, point, *rest) in enumerate(points):
+                speed_up = point["latency"] and f"{original['latency'] / point['latency']:.2f}×"
+                yield (
+                    title if i == 0 or method == "auto" else "",
+                    (point["resolution"] or [224])[0],
+                    f"{point['flops'] / original['flops']:.1%}",
+                    f"{100 * point['score']:.1f}",
+                    f"{point['divergence']:.3f}",
+                    speed_up or "",
+                    *(cell * (i == 0) for cell in rest),
+                )
+
+
 def speed(rates: Row) -> Iterator[Iterable[object]]:
     yield "", "Images a second", "Times plain PyTorch"
     titles = {
@@ -130,7 +167,8 @@ def write_tables() -> None:
     for name, row in read("accuracy").items():
         case, flops, method, _ = name.split("/")
         runs[case, flops, method].append(row)
-    tables = {table.__name__: table(runs) for table in (accuracy, agents, paper, resources, limits)}
+    of_runs = accuracy, agents, paper, budgets, resources, limits
+    tables = {table.__name__: table(runs) for table in of_runs}
     tables |= {table.__name__: table(read(table.__name__)) for table in (speed, reward)}
     text = PAGE.read_text(encoding="utf-8")
     for name, table in tables.items():

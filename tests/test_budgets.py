@@ -208,11 +208,11 @@ def labelled(tiny_net):
 def test_max_drop_holds_on_unseen_samples_and_more_of_it_buys_a_smaller_model(tiny_net, labelled):
     (x, y), flops = labelled, []
     data, test = TensorDataset(x[:1000], y[:1000]), TensorDataset(x[1000:], y[1000:])
-    for allowed in (4, 15):
+    for allowed in (15, 25):
         result = prune(tiny_net, data, test_data=test, max_drop=allowed, recover=False)
         hits = [(m(x[1000:]).argmax(1) == y[1000:]).double() for m in (tiny_net, result.model)]
         lost, drop = 100 * (hits[0] - hits[1]), result.summary.drop
-        assert 0.3 * allowed < lost.mean() < allowed + 1
+        assert 0.5 * allowed < lost.mean() < allowed + 1
         assert drop.points == pytest.approx(float(lost.mean()), abs=0.1)
         assert drop.high - drop.points == pytest.approx(1.96 * lost.std() / 3000**0.5, rel=0.25)
         assert (drop.enough is None) == (drop.high - drop.points < 1.02)
