@@ -9,6 +9,7 @@ from amc import wording
 from amc.cost.model import as_one
 from amc.data import Samples
 from amc.drafting import Draft, Drafter
+from amc.envs.adapters import Adapter
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation
 from amc.limits import Limit
@@ -23,7 +24,9 @@ CURVE = (0.7, 1.4)
 """A single budget gets a curve from the sensitivity rule at these multiples of it."""
 
 
-def conclude(drafter: Drafter, drafts: Sequence[Draft], test: Samples | None) -> list[Result]:
+def conclude(
+    adapter: Adapter, drafter: Drafter, drafts: Sequence[Draft], test: Samples | None
+) -> list[Result]:
     prepared, pace = drafter.prepared, drafter.pace
     subject, settings = prepared.subject, prepared.settings
     unseen = prepared.splits.check if test is None else test
@@ -44,16 +47,16 @@ def conclude(drafter: Drafter, drafts: Sequence[Draft], test: Samples | None) ->
         quality = wording.quality(curve["AMC"][0])
         before, after = (getattr(curve[name][0], quality) for name in ("original", "AMC"))
         if quality != "divergence":  # or else the test data has nothing to score
-            drop = measured_drop(drafter, drafts[0], unseen, 100 * (before - after))
+            drop = measured_drop(drafter, drafts[0], unseen, before, after)
 
-    episodes = [
-        Episode(o.info["error"], o.info["flops"], o.reward, o.info["widths"])
-        for o in drafter.outcomes
-        if not o.greedy
-    ]
-    spent = replace(pace.plan, episodes=len(episodes), recovery_steps=pace.recovery_steps)
     results = []
     for draft, table, asked in zip(drafts, tables, settings.budgets() or [{}], strict=True):
+        episodes = [
+            Episode(o.info["error"], o.info["flops"], o.reward, o.info["widths"])
+            for o in draft.search.outcomes
+            if not o.greedy
+        ]
+        spent = replace(pace.plan, episodes=len(episodes), recovery_steps=draft.recovery_steps)
         kept = _kept_channels(draft)
         summary = Summary(
             models=table,
@@ -67,15 +70,13 @@ def conclude(drafter: Drafter, drafts: Sequence[Draft], test: Samples | None) ->
             budget=draft.problem.limits,
             runtime=runtime,
             drop=drop,
-            baselines=drafter.baselines,
+            baselines=draft.search.baselines,
             curve={name: points for name, points in curve.items() if points},
         )
         model, original = restore_like(draft.model, subject.original), subject.original
         label, native = _label(asked, settings.max_drop), subject.costing.native
         results.append(
-            Result(
-                model, original, subject.adapter, settings, summary, kept, episodes, label, native
-            )
+            Result(model, original, adapter, settings, summary, kept, episodes, label, native)
         )
     return results
 

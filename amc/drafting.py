@@ -1,6 +1,7 @@
 """One model for one budget: choose its widths, build it, verify it, recover."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import nn
@@ -18,6 +19,13 @@ from amc.speed import confirm_latency
 BASELINE_EPISODES = 3
 
 
+@dataclass(frozen=True)
+class Search:
+    outcomes: Sequence[Outcome] = ()
+    baselines: dict[str, float] = field(default_factory=dict)
+    """The rules' errors, measured as an episode's is."""
+
+
 @dataclass(frozen=True, eq=False)
 class Draft:
     problem: ModelProblem
@@ -26,6 +34,8 @@ class Draft:
     """By stage, as in `Summary.models`."""
     build: Builder
     """The refit that they were built by."""
+    search: Search
+    recovery_steps: int
 
     @property
     def model(self) -> nn.Module:
@@ -37,9 +47,7 @@ class Drafter:
 
     def __init__(self, prepared: Prepared, pace: Pace) -> None:
         self.prepared, self.pace = prepared, pace
-        self.outcomes: list[Outcome] = []
-        self.baselines: dict[str, float] = {}
-        """The rules' errors in that search."""
+        self.search = Search()
 
     def draft(self, limits: Limits) -> Draft:
         prepared, settings, watch = self.prepared, self.prepared.settings, self.pace.watch
@@ -67,17 +75,16 @@ class Drafter:
         if settings.recover:
             models["recovered"] = recover(prepared, problem, models["pruned"], keep, self.pace)
         self.pace.drafts_left -= 1
-        return Draft(problem, widths, models, build)
+        return Draft(problem, widths, models, build, self.search, self.pace.recovery_steps)
 
     def _episodes(self, problem: ModelProblem, rules: dict[str, Policy]) -> list[Outcome]:
         settings = self.prepared.settings
-        if self.outcomes and not settings.cold_start:
-            return carry_over(problem, shortlist(self.outcomes), settings.seed)
+        if self.search.outcomes and not settings.cold_start:
+            return carry_over(problem, shortlist(self.search.outcomes), settings.seed)
         outcomes = explore(problem, *self.pace.search(), settings, self.pace.watch)
-        if not self.outcomes:
-            self.outcomes = outcomes
-            for name, policy in rules.items():
-                rng = np.random.default_rng(settings.seed)
-                errors = [problem.score(policy, rng).error for _ in range(BASELINE_EPISODES)]
-                self.baselines[name] = float(np.mean(errors))
+        self.search = Search(outcomes)
+        for name, policy in rules.items():
+            rng = np.random.default_rng(settings.seed)
+            errors = [problem.score(policy, rng).error for _ in range(BASELINE_EPISODES)]
+            self.search.baselines[name] = float(np.mean(errors))
         return shortlist(outcomes)

@@ -35,8 +35,7 @@ class Pace:
 
     def recovery(self) -> Iterator[float]:
         """The share of the recovery that is done, for each of its steps."""
-        steps = self.plan.recovery_steps
-        self.recovery_steps += steps
+        self.recovery_steps = steps = self.plan.recovery_steps
         return (step / steps for step in self.watch.track(range(steps), "recover"))
 
 
@@ -57,7 +56,7 @@ class TimedPace(Pace):
         drafts, views = models or ATTEMPTS, len(subject.costing.views)
         self.end = watch.start + settings.time_limit
         tracing, sample = watch.phases["trace"] / views, _time_a_sample(subject, samples)
-        timing = 2 * tracing + 1  # of one model, which is first converted
+        timing = 2 * tracing + 1 + 6 * settings.batch * sample  # of one model, with its conversion
         share = PREPARING_SHARE + 0.2 * (not settings.recover) + 0.15 * (samples is None)
         for boost in (8 / 1.2**step for step in range(48)):
             plan = make_plan(subject.graph, samples, settings, boost)
@@ -69,9 +68,10 @@ class TimedPace(Pace):
             building = 5 * plan.selection + 3 * plan.renorm + 16 * plan.sequential + plan.decision
             measuring = (3 + 3 * max(models, 1)) * (len(test) if test else plan.check)
             measuring += 2 * plan.selection + 2 * plan.renorm + 100 * max(models, 1)
-            self.building = building * sample + tracing / 2 + 4 * timing * bool(settings.latency)
+            self.building = building * sample + tracing / 2 + 6 * timing * bool(settings.latency)
             self.drafting = posing * sample + self.building
             self.measuring = measuring * sample + (1 + max(models, 1)) * timing + 1
+            self.measuring += 5 * tracing * bool(settings.latency)  # for the `resolution` row
             fixed, left = preparing * sample + drafts * self.drafting, self._left(self.measuring)
             if fixed <= share * left:
                 break
@@ -92,6 +92,7 @@ class TimedPace(Pace):
 
     def recovery(self) -> Iterator[float]:
         start, length = time.monotonic(), max(self._unclaimed() / self.drafts_left, 1e-9)
+        self.recovery_steps = 0
         for percent in self.watch.track(range(1, 101), "recover"):
             while (done := (time.monotonic() - start) / length) < percent / 100:
                 self.recovery_steps += 1

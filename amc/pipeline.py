@@ -77,7 +77,7 @@ def run(
             drafts = _draft_each(drafter, subject.costing.budgets)
         else:
             drafts = [within_drop(drafter, settings.max_drop)]
-        return conclude(drafter, drafts, test)
+        return conclude(adapter, drafter, drafts, test)
 
 
 def _draft_each(drafter: Drafter, budgets: list[Limits]) -> list[Draft]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,8 +48,6 @@ class Result:
         `path` must be new or empty. By default it is `checkpoints/<model>-<label>`, with a number
         added if that is taken. `command` is shown in the report as what repeats the run.
         """
-        from amc.artifacts.report import render  # matplotlib takes a second to import
-
         adapter = self.adapter
         if path is None:
             path = free_path(DEFAULT_PARENT / f"{adapter.name}-{self.label}")
@@ -72,9 +71,18 @@ class Result:
             write_json(folder / "results.json", asdict(self.summary))
             log = "".join(to_json(asdict(episode)) + "\n" for episode in self.episodes)
             (folder / "episodes.jsonl").write_text(log, encoding="utf-8")
-            page = render(adapter.name, self.summary, self.episodes, command or self._call())
-            (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
+            if page := self._report(command or self._call()):
+                (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
         return path
+
+    def _report(self, command: str) -> str | None:
+        try:
+            from amc.artifacts.report import render  # matplotlib takes a second to import
+
+            return render(self.adapter.name, self.summary, self.episodes, command)
+        except Exception as error:  # no fault in drawing is worth the model
+            warnings.warn(f"the run is saved without its report: {error!r}", stacklevel=3)
+            return None
 
     def _call(self) -> str:
         given = {f.name: (getattr(self.settings, f.name), f.default) for f in fields(Settings)}

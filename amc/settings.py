@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, get_args
 
 from amc.errors import AmcError
@@ -15,6 +16,8 @@ Ranking = Literal["surgeon", "magnitude"]
 Reward = Literal["flops", "params", "mnasnet"]
 RuntimeName = Literal["onnx", "torch"]
 Budget = float | str | Sequence[float | str] | None
+
+LOG_FOLDER = "checkpoints/tensorboard"
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,12 @@ class Settings:
             if len(set(values)) < len(values):
                 raise AmcError(f"{kind} has the same value twice")
             state[kind] = values if len(values) > 1 else next(iter(values), None)
+        if state["tensorboard"] is True:
+            state["tensorboard"] = LOG_FOLDER
         for option in ("timings", "tensorboard"):
-            state[option] = state[option] and os.fspath(state[option])
+            state[option] = os.fspath(state[option]) if state[option] else None
+        if isinstance(self.resolution, Integral):
+            state["resolution"] = int(self.resolution)
 
     def _check_budgets(self) -> None:
         if sum(isinstance(getattr(self, kind), tuple) for kind in UNITS) > 1:

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from amc.cost.model import Span
+from amc.copying import clone
 from amc.data import Samples
 from amc.drafting import Draft, Drafter
 from amc.envs.adapters import Adapter
 from amc.envs.allocation import sensitivity
+from amc.envs.costing import View
 from amc.envs.problem import Allocation
 from amc.envs.scoring import ERRORS
 from amc.pacing import ATTEMPTS
@@ -72,8 +74,7 @@ def within_drop(drafter: Drafter, allowed: float) -> Draft:
     adapter, costing = prepared.subject.adapter, prepared.subject.costing
     kind = "params" if prepared.settings.reward == "params" else "flops"
     chunks = prepared.evaluator().chunks(prepared.splits.decision)
-    span = costing.spans(costing.views[0])[kind]
-    costs, rungs = zip(*_ladder(drafter, kind, span, chunks), strict=True)
+    costs, rungs = zip(*_ladder(drafter, kind, chunks, allowed), strict=True)
     law = _law(rungs, labelled=adapter.score((c.reference, c.batch) for c in chunks) is not None)
     expected = np.maximum.accumulate([(1 + INFERENCE_ERROR) * law(r.divergence) for r in rungs])
     logs = np.log(expected + 1e-9)
@@ -84,8 +85,7 @@ def within_drop(drafter: Drafter, allowed: float) -> Draft:
         if any(abs(limit / d.problem.limits[kind] - 1) < 0.01 for d in bounds):
             break
         draft = drafter.draft({kind: limit})
-        results = ((draft.problem.view.forward(draft.model, c.batch), c) for c in chunks)
-        bounds[draft] = bound = Comparison.of(adapter, results).bound(law)
+        bounds[draft] = bound = _compare(draft.problem.view, draft.model, chunks).bound(law)
         share = limit / costing.full[kind]
         watch.note(f"At {share:.1%} of the {kind}, the drop is put at up to {bound:.1f} points.")
         if CLOSE_ENOUGH * allowed <= bound <= allowed:
@@ -97,15 +97,19 @@ def within_drop(drafter: Drafter, allowed: float) -> Draft:
     return min(bounds, key=bounds.__getitem__)
 
 
-def measured_drop(drafter: Drafter, draft: Draft, samples: Samples, points: float) -> Drop:
-    """`points`, which is the drop over all the samples, with its interval."""
+def measured_drop(
+    drafter: Drafter, draft: Draft, samples: Samples, before: float, after: float
+) -> Drop:
+    """The drop between two scores over all the samples, with its interval."""
     evaluator, view = drafter.prepared.evaluator(), draft.problem.view
     starts = drafter.pace.watch.track(range(0, len(samples), evaluator.chunk), "measure")
     chunks = (evaluator.chunks(samples[i : i + evaluator.chunk])[0] for i in starts)
-    found = Comparison.of(view.adapter, ((view.forward(draft.model, c.batch), c) for c in chunks))
+    found = _compare(view, draft.model, chunks)
     half = (1.96 + 2.4 / max(found.batches - 1, 1)) * found.error  # close to Student's t
     enough = 100 * math.ceil(len(samples) * (1.96 * found.error) ** 2 / 100)
-    return Drop(points, points - half, points + half, enough if enough > len(samples) else None)
+    points = 100 * (before - after)
+    low, high = max(points - half, 100 * (before - 1)), min(points + half, 100 * before)
+    return Drop(points, low, high, enough if enough > len(samples) else None)
 
 
 def _law(rungs: Sequence[Comparison], labelled: bool) -> Callable[[float], float]:
@@ -124,17 +128,33 @@ def _law(rungs: Sequence[Comparison], labelled: bool) -> Callable[[float], float
 
 
 def _ladder(
-    drafter: Drafter, kind: str, span: Span, chunks: list[Chunk]
+    drafter: Drafter, kind: str, chunks: list[Chunk], allowed: float
 ) -> Iterator[tuple[int, Comparison]]:
+    """Ever cheaper models: first smaller inputs, for as long as they lose little, then pruning."""
     prepared = drafter.prepared
-    view = prepared.subject.costing.views[0]
+    costing, (view, *smaller) = prepared.subject.costing, prepared.subject.costing.views
+
+    def compare(view: View, model: nn.Module) -> Comparison:
+        if view.size:
+            prepared.temper(model, view)
+        return _compare(view, model, chunks)
+
+    for candidate in smaller if kind == "flops" else ():
+        found = compare(candidate, clone(prepared.subject.model))
+        if found.points > allowed / 2:
+            break
+        view = candidate
+        yield costing.spans(view)[kind].full, found
+    span = costing.spans(view)[kind]
     problem = prepared.problem({kind: max(span.budget(0.7), span.least)}, view)
-    allowed = prepared.settings.max_drop or 0
     for share in drafter.pace.watch.track(RUNGS, "budget"):
         limit = max(span.budget(share), span.least)
         widths = sensitivity(Allocation(problem.decisions, problem.cost, limit))
-        outputs = problem.evaluator.outputs(widths, [*problem.renorm[:1], *chunks])[1:]
-        found = Comparison.of(view.adapter, zip(outputs, chunks, strict=True))
+        found = compare(view, problem.evaluator.finish(widths, problem.renorm[:1]))
         yield limit, found
         if limit == span.least or found.points > max(CLEAR, 3 * allowed):
             return
+
+
+def _compare(view: View, model: nn.Module, chunks: Iterable[Chunk]) -> Comparison:
+    return Comparison.of(view.adapter, ((view.forward(model, c.batch), c) for c in chunks))

@@ -1,21 +1,21 @@
 """What the model costs at each input size that it may take, and what it is allowed to cost."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from amc import wording
 from amc.artifacts.program import portable
 from amc.cost.count import count_flops
 from amc.cost.model import Cost, FlopsCost, Limits, ParamsCost, Span
 from amc.data.batches import on_device
-from amc.data.resizing import Size, image_size, resized
+from amc.data.resizing import Size, image_size, output_shapes, resized
 from amc.envs.adapters import Adapter
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
@@ -195,26 +195,24 @@ class Costing:
         return height, width
 
     def _accepts(self, size: Size) -> bool:
-        try:
-            return self._output_shapes(size) == self._native_shapes
-        except (RuntimeError, AssertionError, ValueError):  # how models refuse another input size
-            return False
+        return self._shapes(resized(self.example, size)) == self._native_shapes
 
     @cached_property
-    def _native_shapes(self) -> list[torch.Size]:
-        return self._output_shapes(None)
+    def _native_shapes(self) -> list[torch.Size] | None:
+        return self._shapes(self.example)
 
-    def _output_shapes(self, size: Size | None) -> list[torch.Size]:
-        outputs = self.adapter.forward(self.model, resized(self.example, size))
-        return [leaf.shape for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)]
+    def _shapes(self, batch: Any) -> list[torch.Size] | None:
+        return output_shapes(partial(self.adapter.forward, self.model), batch)
 
     def _view(self, size: Size | None) -> View | None:
-        """None where the model's channels are tied in another way at that size."""
+        """None where the model cannot be traced at that size, or has other groups there."""
         if size not in self._traced:
+            self._traced[size] = None
             adapter, example = self.adapter, on_device(resized(self.example, size), "cpu")
-            graph = trace(portable(self.model), adapter.forward, example, adapter.leave_alone)
-            ours, theirs = ([(g.name, g.widths) for g in x.groups] for x in (graph, self.graph))
-            self._traced[size] = View(adapter, size, graph) if ours == theirs else None
+            with suppress(AmcError):
+                graph = trace(portable(self.model), adapter.forward, example, adapter.leave_alone)
+                ours, theirs = ([(g.name, g.widths) for g in x.groups] for x in (graph, self.graph))
+                self._traced[size] = View(adapter, size, graph) if ours == theirs else None
         return self._traced[size]
 
 

@@ -56,7 +56,8 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
 
     ## Arguments
 
-    As for `amc.prune`, with one value for each budget. `model` may also be a `Problem`.
+    Those of `amc.prune` that describe the model, data, budget and reward. `model` may also be a
+    `Problem`.
     """
 
     def __init__(self, model: Any, data: Any = None, **options: Any) -> None:

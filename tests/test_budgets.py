@@ -220,10 +220,19 @@ def test_max_drop_holds_on_unseen_samples_and_more_of_it_buys_a_smaller_model(ti
     assert flops[1] < flops[0] < flops_of(tiny_net, x[:1])
 
 
+def test_max_drop_takes_a_smaller_input_where_that_loses_nothing(tiny_images):
+    torch.manual_seed(0)
+    inputs = tiny_images.mean((2, 3), True).expand(-1, -1, 16, 16).clone()
+    model = fit_statistics(classifier(conv_bn(3, 16), conv_bn(16, 16), features=16), inputs)
+    result = prune(model, inputs, max_drop=3, resolution="auto", recover=False)
+    assert result.summary.final.flops < 0.15 * flops_of(model, inputs)
+    assert result.summary.drop.points <= 5
+
+
 def test_a_drop_that_cannot_be_shown_still_gives_a_model(tiny_net, images, tmp_path):
     result = prune(tiny_net, images, max_drop=1e-4, recover=False)
     drop = result.summary.drop
-    assert drop.low < drop.points < drop.high and drop.enough > 100
+    assert 0 <= drop.low <= drop.points < drop.high <= 100 and drop.enough > 100
     assert "samples would narrow it" in (result.save(tmp_path) / "report.html").read_text("utf-8")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import random
 import re
 import time
@@ -15,14 +16,16 @@ from oracle import fit_statistics
 from test_graph_topologies import PRUNED_THROUGH, Net, conv
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import amc
-from amc import pacing, pipeline, recovery
+from amc import pacing, pipeline, recovery, speed
 from amc.data import Samples
 from amc.data.splits import split
 from amc.graph import trace
+from amc.latency import time_together
 from amc.plan import make_plan
 
 
@@ -295,6 +298,41 @@ def test_a_forward_without_gradients_cannot_be_recovered(tiny_net, images):
     with pytest.raises(amc.AmcError, match="--no-recover"):
         prune(model, images)
     assert_within_budget(prune(model, images, recover=False), model, images)
+
+
+def test_a_model_that_recomputes_its_blocks_in_the_backward(tiny_net, images):
+    def recomputing(m, x):
+        return m.net[2:](checkpoint(m.net[:2], x, use_reentrant=False))
+
+    plain, found = (
+        prune(Net(f, net=tiny_net), images).model for f in (lambda m, x: m.net(x), recomputing)
+    )
+    torch.testing.assert_close(found(images), plain(images), rtol=0, atol=0.05)
+
+
+def test_a_model_that_fails_on_smaller_inputs_and_on_one_sample_is_still_pruned(
+    images, monkeypatch
+):
+    def fussy(m, x):
+        y = m.z(m.a(x)[:, :, 7, 7]).squeeze()
+        assert y.dim() == 2
+        return y
+
+    monkeypatch.setattr(speed, "time_together", time_together)
+    summary = prune(
+        Net(fussy, a=conv_bn(3, 16), z=nn.Linear(16, 4)), images, runtime="torch"
+    ).summary
+    assert "resolution" not in summary.models and summary.final.latency is None
+
+
+def test_a_result_can_be_pickled_and_is_saved_even_without_its_report(
+    default_run, tiny_net, tmp_path, monkeypatch
+):
+    result = pickle.loads(pickle.dumps(default_run))
+    monkeypatch.setattr("amc.artifacts.report.render", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="without its report"):
+        path = result.save(tmp_path)
+    assert same_weights(amc.load(path, model=tiny_net), default_run.model)
 
 
 class Stereo(nn.Module):

@@ -80,9 +80,16 @@ def cost_chart(series: dict[str, list[Figures]], cost: str, quality: str) -> str
             x, y = ([getattr(point, field) for point in points] for field in (cost, quality))
             axes.plot(x, y, marker=marker, color=COLOURS.get(name, BLUE), label=name)
             for point, place in zip(points, zip(x, y, strict=True), strict=True):
-                if label := wording.size(point.resolution):
+                # The rule's points are at the size of AMC's, and too close for a label each.
+                if name != "sensitivity" and (label := wording.size(point.resolution)):
                     style: dict[str, Any] = {"ha": "center", "size": 8, "color": MUTED}
-                    axes.annotate(label, place, (0, 6), textcoords="offset points", **style)
+                    axes.annotate(
+                        label,
+                        place,
+                        (0, -12 if name == "resolution" else 6),
+                        textcoords="offset points",
+                        **style,
+                    )
         axes.margins(0.08, 0.12)
         axes.set_xlabel(wording.COSTS[cost])
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=STEPS))

@@ -12,7 +12,7 @@ from tyro import _errors as events
 from tyro.constructors import PrimitiveConstructorSpec
 
 from amc.errors import AmcError
-from amc.settings import RuntimeName, Settings
+from amc.settings import LOG_FOLDER, RuntimeName, Settings
 
 
 class UsageError(AmcError):
@@ -30,7 +30,7 @@ def seconds(text: str) -> float:
 def _log_folder(words: list[str]) -> str:
     if len(words) > 1:
         raise ValueError("expected one folder, or none")
-    return words[0] if words else "checkpoints/tensorboard"
+    return words[0] if words else LOG_FOLDER
 
 
 def _read_by(read: Callable[[list[str]], Any], metavar: str, nargs: Any = 1) -> Any:

@@ -1,5 +1,6 @@
 """Each command: call the library, print what it found, and say what to type next."""
 
+import os
 import shlex
 import shutil
 import sys
@@ -22,6 +23,8 @@ from amc.runtime import pick_device
 
 
 def execute(command: Command) -> None:
+    # A notebook's backend may not be installed here, and the report needs none.
+    os.environ.pop("MPLBACKEND", None)
     # Names and paths are the user's text, in which brackets and colons mean nothing.
     console = Console(markup=False, emoji=False, highlight=False)
     match command:
@@ -54,14 +57,15 @@ def _train(args: Train, console: Console) -> None:
     for result, saved in zip(results, paths, strict=True):
         print_summary(console, result.summary)
         console.print(f"\nSaved. In Python: amc.load({str(saved)!r}{model})", soft_wrap=True)
-        console.print(f"Report: {saved / REPORT}", soft_wrap=True)
+        if (saved / REPORT).exists():
+            console.print(f"Report: {saved / REPORT}", soft_wrap=True)
     if several:
         print_curve(console, {result.label: result.summary for result in results})
 
     given = ["--model", args.model] if own_class else []
-    console.print(
-        f"Ship: {shlex.join([*_program(), 'export', str(saved), *given])}", soft_wrap=True
-    )
+    words = [*_program(), "export", str(saved), *given]
+    words += ["--data", str(args.data)] if args.data and adapter.preprocessing is None else []
+    console.print(f"Ship: {shlex.join(words)}", soft_wrap=True)
     words = [*_program(), "eval", str(saved)]
     if args.test_data or args.data or "synthetic" in result.summary.counts:
         words += ["--data", str(args.test_data or "path/to/test-images")]

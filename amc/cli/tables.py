@@ -51,7 +51,7 @@ def print_summary(console: Console, summary: Summary) -> None:
     if final.latency:
         times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
         speed_up = wording.speed_up(final, original)
-        console.print(f"Measured speed-up: {speed_up}, from {times} ({summary.runtime}).")
+        console.print(f"Speed-up: {speed_up}, from {times} ({summary.runtime}).")
     if summary.drop:
         metric = "agreement" if final.score is None else summary.metric
         console.print(wording.drop(summary.drop, metric))

@@ -1,7 +1,9 @@
 """The images in a batch, and the same batch at another resolution."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -30,3 +32,13 @@ def resized(batch: Batch, size: Size | None) -> Batch:
         return F.interpolate(leaf, size, mode="bicubic", antialias=True)
 
     return batch if size is None else tree_map(resize, batch)
+
+
+def output_shapes(run: Callable[[Batch], Any], batch: Batch) -> list[torch.Size] | None:
+    """None if the model does not take the batch."""
+    try:
+        with torch.no_grad():
+            outputs = run(batch)
+    except Exception:  # a model may refuse another input size in any way
+        return None
+    return [leaf.shape for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]

@@ -11,7 +11,6 @@ from typing import Literal
 
 import onnxruntime
 import torch
-from onnxruntime.capi import onnxruntime_pybind11_state as ort
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -26,16 +25,6 @@ from amc.progress import SILENT, Progress
 from amc.runtime import pick_device
 
 _TITLES = {"onnx": "ONNX Runtime", "torch": "PyTorch"}
-_FAILURES = (
-    RuntimeError,
-    ValueError,
-    IndexError,
-    ort.Fail,
-    ort.InvalidArgument,
-    ort.InvalidGraph,
-    ort.NotImplemented,
-    ort.RuntimeException,
-)
 
 
 @dataclass(frozen=True)
@@ -103,7 +92,7 @@ def time_together(
                 return interleave(calls)
         except AmcError:
             raise
-        except _FAILURES as error:
+        except Exception as error:  # the runtimes and the model have no one error type
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise AmcError(f"cannot time the model ({runtime}): {cause}") from error
 

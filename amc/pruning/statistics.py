@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc.graph.channels import Ids, Layer
 from amc.pruning.tap import Call, Tap, pick
@@ -175,10 +175,14 @@ def calibrate(
         # The copy keeps an in-place activation from moving the hook behind itself.
         return output.clone()
 
+    def attach(x: Tensor) -> Tensor:
+        """So that a block that runs again in the backward, untapped, saves the same tensors."""
+        return x + handle if x.is_floating_point() else x
+
     for step, batch in enumerate(batches):
         with torch.set_grad_enabled(step < with_gradients):
             with Tap(model, found, visit):
-                outputs = forward(model, batch)
+                outputs = forward(model, tree_map_only(Tensor, attach, batch))
             if step < with_gradients:
                 (handle + _project(outputs, generator)).backward(inputs=[handle])
 

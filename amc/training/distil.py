@@ -1,16 +1,18 @@
 """Recovery: train the pruned model to follow the original, inside as well as at its outputs."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointError
 
 from amc.copying import clone
 from amc.data import Samples
-from amc.data.resizing import Size, resized
+from amc.data.resizing import Size, output_shapes, resized
 from amc.plan import CHUNK
 from amc.pruning.distance import distance
 from amc.pruning.folding import Folded
@@ -90,9 +92,8 @@ def distil(
             return forward(model, batch), features
 
     generator = torch.Generator().manual_seed(seed)
-    small = not resolution and _takes_small_images(
-        teacher, forward, samples[:2].batch(device), generator
-    )
+    crops = augment(samples[:2].batch(device), True, generator)
+    small = not resolution and output_shapes(partial(forward, teacher), crops) is not None
     batches = _shuffled(samples, size, device, generator)
 
     @torch.no_grad()
@@ -108,13 +109,18 @@ def distil(
         outputs, found = run(student, batch)
         return output_loss(outputs, reference) + FEATURE_WEIGHT * distance(found, wanted)
 
-    trial, _, wanted = lesson(0)
+    trial, reference, wanted = lesson(0)
 
     @torch.no_grad()
     def trial_error() -> float:
         return float(distance(run(student, trial)[1], wanted))
 
     rate, tolerated = RATE, TOLERATED_RISE * trial_error()
+    try:
+        loss(trial, reference, wanted).backward()
+    except CheckpointError:  # the model runs blocks again in its backward, where nothing is folded
+        folded[student] = Folded(student, [])
+    student.zero_grad()
     for step, done in enumerate(schedule, 1):
         loss(*lesson(done)).backward()
         optimizer.step(rate * min(step / WARM_UP_STEPS, 1) * (1 - done))
@@ -129,14 +135,3 @@ def _shuffled(
     while True:
         order = torch.randperm(len(samples), generator=generator)
         yield from samples[order[: len(order) // size * size]].batches(size, device)
-
-
-def _takes_small_images(
-    model: nn.Module, forward: Forward, batch: Any, generator: torch.Generator
-) -> bool:
-    try:
-        with torch.no_grad():
-            forward(model, augment(batch, True, generator))
-    except (RuntimeError, AssertionError, ValueError):  # how models refuse another input size
-        return False
-    return True
