@@ -74,7 +74,7 @@ def names() -> Iterator[str]:
     for case in ("resnet56", "resnet18", "mobilenetv3"):
         yield from (f"{case}/0.5/{method}/0" for method in ("no-recover", *PEERS))
     yield from ("resnet56/0.5/paper/0", "resnet50/0.5/defaults/0", "vgg16/0.5/defaults/0")
-    for budget in ("latency0.6", "0.6", "0.3+0.5+0.7"):
+    for budget in ("latency0.6", "0.57", "0.6", "0.3+0.5+0.7"):
         yield f"mobilenetv2/{budget}/no-recover/0"
     for run in ("drop3/defaults", "0.5/auto", "0.25/auto", "0.25/defaults"):
         yield f"mobilenetv2/{run}/0"
@@ -104,7 +104,7 @@ def ours(data: Path, case: Case, budget: str, method: str, seed: str) -> Row:
         summary = json.loads((runs[-1] / "results.json").read_text())
         found = {key: summary[key] for key in ("models", "counts", "samples")}
         found |= {key: summary[key] for key in ("drop", "curve") if summary.get(key)}
-        if budget in ("latency0.6", "0.6") or method == "auto":
+        if budget in ("latency0.6", "0.57", "0.6") or method == "auto":
             found["checked"] = check(runs[-1], data / case.test)
         if kept := os.environ.get("KEEP_RUNS"):
             shutil.copytree(

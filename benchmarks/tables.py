@@ -37,6 +37,7 @@ BUDGETS = {
     ("0.25", "auto"): "`--flops 0.25 --resolution auto`",
     ("drop3", "defaults"): "`--max-drop 3`",
     ("latency0.6", "no-recover"): "`--latency 0.6 --no-recover`",
+    ("0.57", "no-recover"): "`--flops 0.57 --no-recover`",
     ("0.6", "no-recover"): "`--flops 0.6 --no-recover`",
     ("0.3+0.5+0.7", "no-recover"): "`--flops 0.3 0.5 0.7 --no-recover`",
 }
