@@ -33,7 +33,7 @@ class Result:
     kept: dict[str, list[int]] = field(repr=False)
     """The original's indices of the channels that remain, by group."""
     episodes: list[Episode] = field(repr=False)
-    label: str = "pruned"
+    label: str
     """The budget in a word, such as flops50."""
     original_resolution: tuple[int, int] | None = field(default=None, repr=False)
 

@@ -55,7 +55,14 @@ def make_result():
     episodes = [Episode(error=0.5, flops=1, reward=0.0, widths=[4])] * 2
     kept = {"conv": [0, 1, 3, 4]}
     return amc.Result(
-        pruned.eval(), original, resolve(original), amc.Settings(), summary, kept, episodes
+        pruned.eval(),
+        original,
+        resolve(original),
+        amc.Settings(),
+        summary,
+        kept,
+        episodes,
+        "flops50",
     )
 
 
@@ -181,7 +188,7 @@ def test_an_empty_working_directory_takes_a_run(result, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result.save(".")
     assert amc.load(".", model=Net()).conv.out_channels == 4
-    assert len(list(tmp_path.iterdir())) == 5
+    assert len(list(tmp_path.iterdir())) == 6
 
 
 @pytest.mark.parametrize("name", ["file", "file/run", "new/" + "x" * 300])

@@ -43,8 +43,9 @@ class Span:
 
     @property
     def floor(self) -> float:
-        """The lowest fraction, in thousandths, whose budget can be met."""
-        return next((n / 1000 for n in range(1, 1000) if self.budget(n / 1000) >= self.least), 1.0)
+        """The lowest fraction, in thousandths, whose budget pruning can meet; 1 if there is none."""
+        fractions = (n / 1000 for n in range(1, 1000))
+        return next((f for f in fractions if self.least <= self.budget(f) < self.full), 1.0)
 
 
 class Polynomial:
