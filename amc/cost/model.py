@@ -43,7 +43,7 @@ class Span:
 
     @property
     def floor(self) -> float:
-        """The lowest fraction, in thousandths, whose budget pruning can meet; 1 if there is none."""
+        """The lowest fraction, in thousandths, whose budget pruning can meet, or else 1."""
         fractions = (n / 1000 for n in range(1, 1000))
         return next((f for f in fractions if self.least <= self.budget(f) < self.full), 1.0)
 
