@@ -55,7 +55,7 @@ OPTIONS = {
     **{agent: ["--no-recover", "--agent", agent] for agent in ("random", "ppo", "td3")},
     "paper": ["--no-recover", "--cold-start", "--ranking", "magnitude", "--error", "top1"],
     "auto": ["--resolution", "auto"],
-    **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (90, 180)},
+    **{f"limit-{seconds}": ["--time-limit", str(seconds)] for seconds in (130, 200)},
 }
 BUDGETS = {"latency0.6": ["--latency", "0.6"], "drop3": ["--max-drop", "3"]}
 """Any other is of FLOPs; several are joined by +."""
@@ -68,7 +68,7 @@ def names() -> Iterator[str]:
     """case/budget/method/seed. A peer comes after the run whose recovery time it is given."""
     for method in ("defaults", "random", *PEERS, "fastnas"):
         yield from (f"mobilenetv2/0.5/{method}/{seed}" for seed in range(3))
-    for method in ("no-data", "ppo", "td3", "limit-90", "limit-180"):
+    for method in ("no-data", "ppo", "td3", "limit-130", "limit-200"):
         yield f"mobilenetv2/0.5/{method}/0"
     yield from (f"mobilenetv2/0.7/{method}/0" for method in ("defaults", *PEERS))
     for case in ("resnet56", "resnet18", "mobilenetv3"):
