@@ -56,7 +56,8 @@ def measuring(row: Row) -> float:
 
 
 def seconds(rows: list[Row]) -> str:
-    """Without the time spent on the figures themselves."""
+    """Of the rows that went furthest, without the time spent on the figures themselves."""
+    rows = [row for row in rows if "recovered" in row["models"]] or rows
     return f"{mean(row['seconds'] - measuring(row) for row in rows):.0f}"
 
 
