@@ -54,7 +54,7 @@ def evaluate(
     progress: Progress = SILENT,
 ) -> Evaluation:
     """Measure the run at `path` on `data`, beside the original if its weights can be had."""
-    target, run = pick_device(device), _Run(path, model, weights)
+    target, run = pick_device(device), SavedRun(path, model, weights)
     adapter, pruned, size = run.adapter, run.pruned, run.size
     if (samples := run.samples(data, progress, test=True)) is None:
         raise AmcError("there is nothing to measure on: give --data")
@@ -93,7 +93,7 @@ def export(
     """
     from amc.artifacts import export as files  # ONNX takes a second or two to import
 
-    run = _Run(Path(path), model, weights)
+    run = SavedRun(Path(path), model, weights)
     adapter, shrink = run.adapter, partial(resized, size=run.size)
     needed = int8 or data is not None or adapter.input_size is None
     samples = run.samples(data, progress) if needed or _has_own_inputs(adapter) else None
@@ -115,7 +115,7 @@ def export(
     )
 
 
-class _Run:
+class SavedRun:
     """A run's pruned model, with an adapter that reads data as the original did."""
 
     def __init__(
