@@ -1,6 +1,6 @@
 """Run candidates beside the original, on chunks of samples whose reference is computed once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -25,6 +25,9 @@ class Chunk:
     reference: Any
     moments: list[Moments]
     """What each batch norm received, in the order in which they ran."""
+
+
+Trial = tuple[Widths, Sequence[Chunk]]
 
 
 class Evaluator:
@@ -59,6 +62,10 @@ class Evaluator:
             for start in range(1, len(chunks), step):
                 outputs += self._run_together(model, chunks[start : start + step])
             return outputs
+
+    def each(self, trials: Iterable[Trial]) -> Iterator[list[Any]]:
+        """The `outputs` of candidates that do not depend on each other, in order."""
+        return (self.outputs(widths, chunks) for widths, chunks in trials)
 
     def finish(self, widths: Widths, chunks: Iterable[Chunk]) -> nn.Module:
         """The candidate as a model of its own, with its batch norms matched on all `chunks`."""

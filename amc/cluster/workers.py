@@ -1,0 +1,38 @@
+"""This process as the only worker, and the way to hire others."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from amc.graph import Layer
+from amc.progress import Progress
+from amc.pruning.evaluator import Evaluator
+from amc.pruning.pruner import Pruner
+from amc.pruning.statistics import Forward, Statistics, calibrate
+
+
+class Workers:
+    """This process alone."""
+
+    def calibrate(
+        self,
+        model: nn.Module,
+        layers: Iterable[Layer],
+        forward: Forward,
+        batches: Iterable[Any],
+        total: int,
+        with_gradients: int,
+        generator: torch.Generator,
+    ) -> dict[Layer, Statistics]:
+        return calibrate(model, layers, forward, batches, total, with_gradients, generator)
+
+    def evaluator(self, pruner: Pruner, forward: Forward, chunk: int, batch: int) -> Evaluator:
+        return Evaluator(pruner, forward, chunk, batch)
+
+
+@contextmanager
+def hire(count: int | None, progress: Progress, device: str | None = None) -> Iterator[Workers]:
+    yield Workers()
