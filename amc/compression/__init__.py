@@ -1,0 +1,1 @@
+"""Smaller files: weight-level pruning, quantization and the packed `.amcz` format."""
