@@ -17,10 +17,11 @@ from amc.data.synthetic import batch_norms
 from amc.envs.adapters import Adapter
 from amc.envs.adapters.files import users_code
 from amc.envs.costing import Costing
-from amc.envs.scoring import class_labels, default_error
+from amc.envs.scoring import default_error
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
 from amc.latency import Runtime
+from amc.outputs import class_labels
 from amc.plan import CHUNK
 from amc.progress import SILENT, Progress
 from amc.runtime import fast, pick_device, set_format
@@ -31,7 +32,7 @@ SCORE_SAMPLES = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Traced:
     adapter: Adapter
     original: nn.Module
     """As the adapter built it. It is never changed or run."""
@@ -39,9 +40,13 @@ class Subject:
     """The working copy: float32, in eval mode, on `device`."""
     device: torch.device
     graph: ChannelGraph
-    costing: Costing
     differentiable: bool
     """Whether gradients come back from the outputs. In-place decoding, as in YOLO, stops them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Subject(Traced):
+    costing: Costing
 
 
 def examine(
@@ -52,10 +57,39 @@ def examine(
     progress: Progress = SILENT,
 ) -> Subject:
     """Raise `AmcError` if the model, the samples or the budget will not do."""
-    device = pick_device(settings.device)
+    if samples is None and settings.max_drop is not None:
+        raise AmcError("--max-drop is judged on real samples: give --data")
+    traced = examine_model(adapter, samples, settings.device, test, progress, settings.recover)
+    adapter, model, graph = traced.adapter, traced.model, traced.graph
+    if not graph.groups:
+        reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
+        raise AmcError(f"the model has no channels that can be pruned{reason}")
+    example = on_device(adapter.example(samples), traced.device)
+    if not adapter.is_logits(adapter.forward(model, example)):
+        if settings.error in ("top1", "top5"):
+            raise AmcError(
+                f"the {settings.error} error needs a model whose outputs are class scores"
+            )
+        if settings.max_drop and default_error(adapter) != "metric":
+            raise AmcError("--max-drop needs class scores, or an adapter with a score of its own")
+    runtime = Runtime(settings.runtime, settings.threads, settings.batch, str(traced.device))
+    costing = Costing(adapter, model, example, graph, settings, runtime, progress)
+    return Subject(**vars(traced), costing=costing)
+
+
+def examine_model(
+    adapter: Adapter,
+    samples: Samples | None,
+    device_name: str | None,
+    test: Samples | None = None,
+    progress: Progress = SILENT,
+    needs_gradients: bool = True,
+) -> Traced:
+    """The part of `examine` that needs no budget. The model may have no groups."""
+    device = pick_device(device_name)
     if samples is not None and len(samples) < MIN_SAMPLES:
         raise AmcError(
-            f"pruning needs at least {MIN_SAMPLES} samples, and the data has {len(samples)}"
+            f"a run needs at least {MIN_SAMPLES} samples, and the data has {len(samples)}"
         )
     original = adapter.build()
     for name, tensor in original.state_dict().items():
@@ -64,22 +98,17 @@ def examine(
     model = move(clone(original), "cpu").float().eval().requires_grad_(False)
     set_format(model, torch.contiguous_format)  # the format in which every operator works
     if samples is None:
-        if settings.max_drop is not None:
-            raise AmcError("--max-drop is judged on real samples: give --data")
         batch_norms(model)
     adapter = _sparing_batches(adapter)
     example = adapter.example(samples)
-    _check_outputs(adapter, model, example, settings)
+    _check_outputs(adapter, model, example)
     if test is not None:
         with users_code("running the model on the test data"):
             adapter.forward(model, adapter.example(test))
-    differentiable = _differentiable(adapter, model, example, settings)
+    differentiable = _differentiable(adapter, model, example, needs_gradients)
 
     with progress.phase("trace"):
         graph = trace(model, adapter.forward, example, adapter.leave_alone)
-    if not graph.groups:
-        reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
-        raise AmcError(f"the model has no channels that can be pruned{reason}")
     example = on_device(example, device)
     fast(model, device, lambda model: adapter.forward(model, example))
     with users_code(f"running the model on {device} (--device chooses)"):
@@ -87,12 +116,10 @@ def examine(
     for given in (samples or Samples.of(adapter.example(None)), test):
         if given is not None:
             check_score(adapter, model, given, device)
-    runtime = Runtime(settings.runtime, settings.threads, settings.batch, str(device))
-    costing = Costing(adapter, model, example, graph, settings, runtime, progress)
-    return Subject(adapter, original, model, device, graph, costing, differentiable)
+    return Traced(adapter, original, model, device, graph, differentiable)
 
 
-def check_above_chance(subject: Subject, samples: Samples) -> None:
+def check_above_chance(subject: Traced, samples: Samples) -> None:
     """Stop if a classifier only guesses on labelled samples: what it is fed must be wrong."""
     adapter, hits, classes = subject.adapter, [], 0
     for batch in samples[:SANITY_SAMPLES].batches(CHUNK, subject.device):
@@ -141,7 +168,7 @@ def _sparing_batches(adapter: Adapter) -> Adapter:
     return sparing
 
 
-def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, settings: Settings) -> None:
+def _check_outputs(adapter: Adapter, model: nn.Module, example: Any) -> None:
     with users_code("running the model on the data"):
         outputs = adapter.forward(model, example)
         divergence = adapter.divergence(outputs, outputs)
@@ -149,17 +176,13 @@ def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, settings: S
         raise AmcError("the adapter's divergence must give a tensor with one value for each sample")
     if not divergence.isfinite().all():
         raise AmcError("the original's outputs are not finite on the first two samples")
-    if settings.error in ("top1", "top5") and not adapter.is_logits(outputs):
-        raise AmcError(f"the {settings.error} error needs a model whose outputs are class scores")
-    if settings.max_drop and not adapter.is_logits(outputs) and default_error(adapter) != "metric":
-        raise AmcError("--max-drop needs class scores, or an adapter with a score of its own")
 
 
 @torch.enable_grad()
-def _differentiable(adapter: Adapter, model: nn.Module, example: Any, settings: Settings) -> bool:
+def _differentiable(adapter: Adapter, model: nn.Module, example: Any, needed: bool) -> bool:
     outputs = adapter.forward(model.requires_grad_(), example)
     sums = [leaf.sum() for leaf in tree_leaves(outputs) if getattr(leaf, "requires_grad", False)]
-    if not sums and settings.recover:
+    if not sums and needed:
         raise AmcError(
             "recovery needs gradients, and the model's outputs have none: "
             "take no_grad or detach out of its forward, or use --no-recover"

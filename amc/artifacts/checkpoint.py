@@ -5,6 +5,8 @@ Every format version that was ever written must keep opening.
 
 import hashlib
 import json
+import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -14,6 +16,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from amc.artifacts.changes import Changes, apply, compare, first_difference, weights_hash
+from amc.artifacts.folder import UNFINISHED, best_so_far
 from amc.errors import AmcError
 
 FORMAT = "amc-run"
@@ -83,9 +86,19 @@ def write_checkpoint(
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    """Raise with the cause unless both files are as they were written."""
-    if not folder.is_dir():
+    """Raise with the cause unless both files are as they were written.
+
+    A run that was interrupted gives the best model that it had.
+    """
+    if not os.path.isdir(folder):  # noqa: PTH112 - pathlib raises for a name that is too long
         raise AmcError(f"no run folder at {folder}")
+    if not os.path.lexists(folder / MANIFEST) and os.path.lexists(folder / UNFINISHED):
+        if (best := best_so_far(folder)) is None:
+            raise AmcError(
+                f"the run in {folder} is unfinished and has no model yet: "
+                f"--resume {shlex.quote(str(folder))} continues it"
+            )
+        folder = best
     manifest = _read_manifest(folder / MANIFEST)
     path = folder / WEIGHTS
     weights = _read(path)
