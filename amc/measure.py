@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from amc.copying import clone
 from amc.cost.count import count_flops, count_params, thop_flops
+from amc.data.classes import misnumbered
+from amc.data.reading import tell_skipped
 from amc.data.resizing import Size, resized
+from amc.outputs import class_labels
 from amc.progress import SILENT, Progress
 from amc.runtime import fast
 from amc.summary import Figures
@@ -38,7 +42,8 @@ def measure(
 ) -> dict[str, Figures]:
     """The figures of "original" and then of each of `models`, in float32. None is changed.
 
-    A model that is named in `sizes` gets its images at that size.
+    A model that is named in `sizes` gets its images at that size. Bad images are left out:
+    afterwards, `samples.without_skipped()` are those that counted.
     """
     example = samples[:2].batch(device)
 
@@ -55,9 +60,15 @@ def measure(
     figures = {}
     for name, given in {"original": original, **models}.items():
         model = reference.model if name == "original" else working_copy(given)
-        batches = (batch for batch, _ in zip(samples.batches(size, device), steps, strict=False))
+        each = samples.batches(size, device, fill=False)
+        batches = (batch for batch, _ in zip(each, steps, strict=False))
         own = sizes.get(name)
         score, agreement, divergence = _compare(adapter, model, own, reference, batches)
+        if not math.isfinite(divergence):
+            progress.note(f"The outputs of model {name!r} hold NaN or infinity on some samples.")
+        if score is not None and math.isnan(score):
+            progress.note(f"The adapter's score is NaN for model {name!r}, so it is left out.")
+            score = None
         figures[name] = Figures(
             flops=count_flops(model, adapter.forward, resized(example, own)),
             thop_flops=thop_flops(model, adapter.forward, resized(example, own)),
@@ -67,7 +78,11 @@ def measure(
             divergence=divergence,
             resolution=list(own) if own else None,
         )
-    next(steps, None)  # the last step is over
+    deque(steps, maxlen=0)  # the last step is over
+    tell_skipped(samples, progress)
+    if how := misnumbered(reference.labels, reference.answers):
+        progress.note(f"The labels are ignored, as they are not the model's classes: it {how}.")
+        return {name: replace(each, score=None) for name, each in figures.items()}
     return figures
 
 
@@ -79,6 +94,8 @@ class _Reference:
         self.model = model
         self.kept: dict[int, Any] = {}
         self.room = KEPT_BYTES
+        self.labels: list[int] = []
+        self.answers: list[int] = []
 
     def outputs(self, index: int, batch: Any) -> Any:
         if index in self.kept:
@@ -107,6 +124,9 @@ def _compare(
             expected = reference.outputs(index, batch)
             same = model is reference.model
             outputs = expected if same else adapter.forward(model, resized(batch, size))
+            if same and (labels := class_labels(adapter, outputs, batch)) is not None:
+                reference.labels += labels.tolist()
+                reference.answers += outputs.argmax(1).tolist()
             divergences.extend(adapter.divergence(outputs, expected).tolist())
             if adapter.is_logits(expected):
                 agreements.extend((outputs.argmax(1) == expected.argmax(1)).tolist())
@@ -116,7 +136,7 @@ def _compare(
     score = adapter.score(stream)
     deque(stream, maxlen=0)  # without labels, `score` may stop at the first batch
     return (
-        None if score is None or math.isnan(score) else float(score),
+        None if score is None else float(score),
         sum(agreements) / len(agreements) if agreements else None,
         sum(divergences) / len(divergences),
     )

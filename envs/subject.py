@@ -1,8 +1,8 @@
 """The model to be pruned: built, traced and checked before any slow work starts."""
 
 import copy
-import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from amc.blame import users_code
 from amc.copying import clone, move
 from amc.data import MIN_SAMPLES, Samples
 from amc.data.batches import on_device
+from amc.data.classes import chance_error, guessing, misnumbered
 from amc.data.synthetic import batch_norms
 from amc.envs.adapters import Adapter
-from amc.envs.adapters.files import users_code
 from amc.envs.costing import Costing
 from amc.envs.scoring import default_error
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
+from amc.graph.bounds import Bounded
 from amc.latency import Runtime
 from amc.outputs import class_labels
 from amc.plan import CHUNK
@@ -28,6 +30,8 @@ from amc.runtime import fast, pick_device, set_format
 from amc.settings import Settings
 
 SANITY_SAMPLES = 128
+FEW_CLASSES = 16
+"""With more, those samples have too few of each class to show two that are swapped."""
 SCORE_SAMPLES = 32
 
 
@@ -92,16 +96,14 @@ def examine_model(
             f"a run needs at least {MIN_SAMPLES} samples, and the data has {len(samples)}"
         )
     original = adapter.build()
-    for name, tensor in original.state_dict().items():
-        if isinstance(tensor, torch.Tensor) and tensor.isnan().any():
-            raise AmcError(f"the model's {name} holds NaN")
+    _check_weights(original)
     model = move(clone(original), "cpu").float().eval().requires_grad_(False)
     set_format(model, torch.contiguous_format)  # the format in which every operator works
     if samples is None:
         batch_norms(model)
     adapter = _sparing_batches(adapter)
     example = adapter.example(samples)
-    _check_outputs(adapter, model, example)
+    _check_outputs(adapter, model, example, device)
     if test is not None:
         with users_code("running the model on the test data"):
             adapter.forward(model, adapter.example(test))
@@ -120,24 +122,28 @@ def examine_model(
 
 
 def check_above_chance(subject: Traced, samples: Samples) -> None:
-    """Stop if a classifier only guesses on labelled samples: what it is fed must be wrong."""
-    adapter, hits, classes = subject.adapter, [], 0
+    """Stop if a classifier's answers do not fit the labels: what it is fed must be wrong."""
+    adapter, labels, answers = subject.adapter, list[int](), list[int]()
     for batch in samples[:SANITY_SAMPLES].batches(CHUNK, subject.device):
         with users_code(f"running the model on a batch of {CHUNK}"):
             outputs = adapter.forward(subject.model, batch)
-        if (labels := class_labels(adapter, outputs, batch)) is None:
+        if (given := class_labels(adapter, outputs, batch)) is None:
             return
-        hits += (outputs.argmax(1) == labels).tolist()
-        classes = outputs.shape[1]
-        chance, accuracy = 1 / classes, sum(hits) / len(hits)
-        margin = math.sqrt(chance * (1 - chance) / len(hits))
-        if accuracy > chance + 0.2 + 4 * margin:
+        labels += given.tolist()
+        answers += outputs.argmax(1).tolist()
+        classes, accuracy = outputs.shape[1], np.equal(labels, answers).mean()
+        clear = 1 / classes + 0.2 + 4 * chance_error(classes, len(labels))
+        if classes > FEW_CLASSES and accuracy > clear:
             return
-    if accuracy < chance + 0.02 + 1.5 * margin:
+    if how := guessing(labels, answers, classes):
         raise AmcError(
-            f"the original scores {accuracy:.1%} on {len(hits)} labelled samples, where guessing "
-            f"among {classes} classes scores {chance:.1%}: check that the weights are trained, the "
-            "preprocessing (input size, mean, std) is the model's, and the labels are its classes"
+            f"the original {how}: check that the weights are trained, the preprocessing "
+            "(input size, mean, std) is the model's, and the labels are its classes"
+        )
+    if how := misnumbered(labels, answers):
+        raise AmcError(
+            f"the original {how}: the labels are not numbered as its classes are; "
+            "class folders must sort in the model's order"
         )
 
 
@@ -168,14 +174,42 @@ def _sparing_batches(adapter: Adapter) -> Adapter:
     return sparing
 
 
-def _check_outputs(adapter: Adapter, model: nn.Module, example: Any) -> None:
+def _check_weights(model: nn.Module) -> None:
+    """Infinity belongs in some buffers, such as an attention's mask."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, tensor in model.state_dict().items():
+        if not isinstance(tensor, torch.Tensor) or tensor.sum().isfinite():
+            continue
+        if tensor.isnan().any():
+            raise AmcError(f"the model's {name} holds NaN")
+        if (name in parameters or ".running_" in name) and tensor.isinf().any():
+            raise AmcError(f"the model's {name} holds infinity")
+
+
+def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, device: torch.device) -> None:
     with users_code("running the model on the data"):
-        outputs = adapter.forward(model, example)
+        with Bounded(device):
+            outputs = adapter.forward(model, example)
         divergence = adapter.divergence(outputs, outputs)
     if getattr(divergence, "ndim", None) != 1:
         raise AmcError("the adapter's divergence must give a tensor with one value for each sample")
     if not divergence.isfinite().all():
-        raise AmcError("the original's outputs are not finite on the first two samples")
+        place = _first_not_finite(adapter, model, example) or "the adapter's forward or divergence"
+        raise AmcError(f"NaN or infinity comes out of {place} on the first two samples")
+
+
+def _first_not_finite(adapter: Adapter, model: nn.Module, batch: Any) -> str | None:
+    places = []
+
+    def see(name: str, _module: nn.Module, _inputs: Any, outputs: Any) -> None:
+        if any(torch.is_tensor(x) and not x.isfinite().all() for x in tree_leaves(outputs)):
+            places.append(f"the model's {name or 'forward'}")
+
+    twin = clone(model)
+    for name, module in twin.named_modules():
+        module.register_forward_hook(partial(see, name))
+    adapter.forward(twin, batch)
+    return next(iter(places), None)
 
 
 @torch.enable_grad()

@@ -146,6 +146,15 @@ def test_reformatting_the_manifest_is_no_damage(run):
     assert amc.load(run, model=Net()).conv.out_channels == 4
 
 
+def test_an_interrupted_run_gives_its_latest_model(result, tmp_path):
+    (tmp_path / "unfinished" / "best-9").mkdir(parents=True)
+    result.save(tmp_path / "unfinished" / "best-10")
+    assert torch.equal(amc.load(tmp_path, model=Net())(INPUTS), result.model(INPUTS))
+    (tmp_path / "early" / "unfinished").mkdir(parents=True)
+    with pytest.raises(amc.AmcError, match=r"is unfinished.*--resume \S*early"):
+        amc.load(tmp_path / "early", model=Net())
+
+
 def test_missing_parts_are_named(run):
     with pytest.raises(amc.AmcError, match="model"):
         amc.load(run)

@@ -75,6 +75,34 @@ def test_every_encoding_of_a_picture_gives_the_same_input(tmp_path):
     assert torch.equal(classifier().samples(tmp_path).batch(), expected)
 
 
+def test_transparent_pixels_are_white_whatever_lies_under_them(tmp_path, recwarn):
+    hidden, ink = GREY < 100, Image.fromarray(GREY)
+    alpha = Image.fromarray(np.where(hidden, 0, 255).astype(np.uint8))
+    Image.merge("LA", [ink, alpha]).save(tmp_path / "grey.png")
+    Image.merge("RGBA", [ink] * 3 + [alpha]).save(tmp_path / "colour.webp", lossless=True)
+    ink.convert("P").save(tmp_path / "palette.png", transparency=bytes(100) + b"\xfe\xff")
+    keyed = Image.fromarray(GREY * ~hidden)
+    keyed.save(tmp_path / "keyed.png", transparency=0)
+    keyed.convert("P").save(tmp_path / "keyed.gif", transparency=0)
+    found = classifier().samples(tmp_path).batch() * 255
+    expected = torch.from_numpy(np.where(hidden, 255, GREY)).expand(5, 3, 8, 8).float()
+    torch.testing.assert_close(found, expected, atol=1.01, rtol=0)
+    assert not recwarn
+
+
+def test_jpegs_from_printers_and_phones(tmp_path):
+    picture = Image.new("RGB", (32, 32), (200, 30, 30))
+    picture.paste((20, 60, 220), (0, 0, 16, 32))
+    picture.convert("CMYK").save(tmp_path / "cmyk.JPG", quality=100)
+    picture.save(tmp_path / "progressive.jfif", "JPEG", quality=100, progressive=True)
+    exif = Image.Exif()
+    exif[0x0112] = 8  # to be shown turned anticlockwise
+    picture.rotate(-90).save(tmp_path / "turned.jpeg", quality=100, exif=exif)
+    found = resolve(nn.Identity(), input_size=32, mean=0, std=1).samples(tmp_path).batch() * 255
+    expected = torch.tensor([[20.0, 200], [60, 30], [220, 30]]).expand(3, 3, 2)
+    torch.testing.assert_close(found[:, :, 8, [4, 28]], expected, atol=3, rtol=0)
+
+
 def test_clutter_and_links_do_not_shift_classes(tmp_path):
     root = fill(tmp_path / "data", "ant/1.png", "ant/more/2.png", "../elsewhere/3.png", "cat/4.png")
     fill(root, ".cache/5.png", "__MACOSX/6.png", "ant/._1.png", ".DS_Store", "cat/Thumbs.db")
@@ -103,7 +131,7 @@ def test_wordnet_ids_are_mapped_for_imagenet_models(tmp_path):
         (["n01443537/1.png", "dog/1.png"], 1000, "dog"),
         (["a/1.png", "b/1.png", "loose.png"], 2, "outside"),
         (["a/1.png", "b/1.png"], 1, "not a classifier"),
-        ([f"{i}/1.png" for i in range(11)], 11, "zeros"),
+        ([f"{i}/1.png" for i in range(11)], 11, "more than one way"),
     ],
 )
 def test_folders_that_do_not_match_give_no_labels(names, classes, reason, tmp_path):
@@ -118,6 +146,47 @@ def test_a_whole_data_set_gives_train_or_val(tmp_path):
     assert values(classifier(2).samples(tmp_path, test=True).batch()[0]) == [2, 3]
 
 
+@pytest.mark.parametrize("given", ["", "val"])
+def test_val_is_numbered_as_train_is(given, tmp_path):
+    fill(tmp_path, "train/a/1.png", "train/b/1.png", "train/c/1.png", "val/a/1.png", "val/c/1.png")
+    assert classifier().samples(tmp_path / given, test=True).batch()[1].tolist() == [0, 2]
+    samples = classifier().samples(fill(tmp_path, "val/d/1.png") / given, test=True)
+    assert samples.batch().shape == (3, 3, 8, 8) and "d is none of" in samples.notes[-1]
+
+
+def reader(answers):
+    """A classifier that gives `answers[value]` for a flat image of that value."""
+
+    class Reader(nn.Module):
+        def forward(self, x):
+            return torch.eye(max(answers) + 1)[[answers[int(v)] for v in values(x)]]
+
+    return resolve(Reader(), input_size=8, mean=0, std=1)
+
+
+@pytest.mark.parametrize(
+    ("names", "learned"),
+    [
+        (["apple", "e\u0301clair", "fig"], [0, 2, 1]),  # trained where é is one character
+        (["apple", "e\u0301clair", "fig"], [0, 1, 2]),
+        (["1", "2", "10"], [0, 1, 2]),
+        (["1", "2", "10"], [0, 2, 1]),
+    ],
+)
+def test_the_model_settles_an_order_that_is_in_doubt(names, learned, tmp_path):
+    fill(tmp_path, *(f"{name}/{i}.png" for name in names for i in range(3)))
+    answers = np.repeat(learned, 3).tolist()
+    x, y = reader(answers).samples(tmp_path).batch()
+    assert len(y) == 9 and y.tolist() == [answers[int(v)] for v in values(x)]
+
+
+def test_decomposed_names_sort_and_match_as_composed_ones(tmp_path):
+    names = ["train/a/1.png", "train/caf\xe9/1.png", "val/cafe\u0301/f.png"]
+    fill(tmp_path, *names, "val/cafe\u0301/e\u0301.png")
+    x, y = classifier(2).samples(tmp_path, test=True).batch()
+    assert (values(x), y.tolist()) == ([2, 3], [1, 1])
+
+
 def test_splits_are_not_classes(tmp_path):
     fill(tmp_path, "test/1.png", "val/1.png")
     assert values(classifier(2).samples(tmp_path).batch()) == [1]
@@ -128,15 +197,11 @@ def test_train_may_be_a_class(tmp_path):
     assert classifier(2).samples(tmp_path).batch()[1].tolist() == [0, 1]
 
 
-def test_images_are_decoded_late_and_once_and_a_corrupt_one_is_named(tmp_path):
-    fill(tmp_path, "a.png", "b.png")
-    (tmp_path / "b.png").write_bytes((tmp_path / "b.png").read_bytes()[:45])
-    samples = classifier().samples(tmp_path)
-    first = samples[:1].batch()
-    (tmp_path / "a.png").unlink()
-    assert torch.equal(samples[:1].batch(), first)
-    with pytest.raises(AmcError, match=r"b\.png"):
-        samples.batch()
+def test_a_decoded_image_is_kept(tmp_path):
+    samples = classifier().samples(fill(tmp_path, "a.png", "b.png"))
+    first = samples.batch()
+    (tmp_path / "b.png").unlink()
+    assert torch.equal(samples.batch(), first)
 
 
 def test_preprocessing_is_never_guessed(tmp_path):

@@ -119,7 +119,7 @@ def test_a_huge_dataset_is_read_only_where_asked_and_once():
 
 
 def test_augmentation_repeats_without_a_cache_and_leaves_the_generators_alone(monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_BYTES", 0)
+    monkeypatch.setattr(datasets, "CACHE_BYTES", 0)
     dataset = Computed(lambda i: torch.tensor([random.random(), np.random.rand(), torch.rand(())]))
 
     def states():
@@ -169,6 +169,9 @@ def test_non_finite_inputs_are_located_and_targets_are_exempt():
         ([X, X[:, :2]], "cannot be joined"),
         (Computed(lambda i: torch.zeros(i + 1)), "one size"),
         (Computed(lambda i: Image.new("RGB", (4, 4))), "must be tensors"),
+        (Computed(lambda i: 1 / (i - 3)), r"reading sample 3 failed at .*objects.py:\d+: Zero"),
+        (DataLoader(X, 2, collate_fn=lambda items: items[99]), "batching .* IndexError"),
+        ((1 / 0 for _ in X), "reading the data failed"),
     ],
 )
 def test_bad_data(data, message):

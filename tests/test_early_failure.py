@@ -6,7 +6,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import amc
 from amc import pipeline
@@ -25,14 +24,12 @@ def no_slow_work(monkeypatch):
 
 
 @pytest.mark.parametrize("role", ["data", "test_data"])
-@pytest.mark.parametrize("broken", [17, 40, 63])
-def test_a_truncated_image(role, broken, tiny_net, tmp_path, no_slow_work):
-    for i, pixels in enumerate(np.random.default_rng(0).integers(256, size=(64, 8, 8, 3))):
-        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{i:02}.png")
-    file = tmp_path / f"{broken}.png"
-    file.write_bytes(file.read_bytes()[:100])
-    with pytest.raises(amc.AmcError, match=file.name):
-        amc.prune(tiny_net, **{role: tmp_path}, input_size=8, mean=0.5, std=0.25)
+@pytest.mark.parametrize("broken", [17, 63])
+def test_a_dataset_with_nan(role, broken, tiny_net, tiny_images, no_slow_work):
+    images = tiny_images[:64].clone()
+    images[broken, 1, 2, 3] = math.nan
+    with pytest.raises(amc.AmcError, match=f"NaN or infinity in input of sample {broken}"):
+        amc.prune(tiny_net, **{role: torch.utils.data.TensorDataset(images)}, input_size=8)
 
 
 def test_recovery_passes_over_a_bad_sample_that_was_not_read_ahead(
@@ -57,7 +54,7 @@ def test_recovery_passes_over_a_bad_sample_that_was_not_read_ahead(
     settings = amc.Settings(agent="uniform")
     [result] = pipeline.run(resolve(tiny_net), Flaky(), None, settings, progress)
     assert "recovered" in result.summary.models
-    assert any("skipped: cannot read sample" in note for note in notes)
+    assert any("skipped: reading sample" in note for note in notes)
 
 
 def test_a_model_that_takes_only_the_batch_size_that_was_traced(

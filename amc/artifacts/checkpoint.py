@@ -8,7 +8,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,11 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from amc.artifacts.changes import Changes, apply, compare, first_difference, weights_hash
-from amc.artifacts.folder import UNFINISHED, best_so_far
+from amc.artifacts.folder import MANIFEST, UNFINISHED, best_so_far
 from amc.errors import AmcError
 
 FORMAT = "amc-run"
 VERSION = 1
-MANIFEST = "manifest.json"
 WEIGHTS = "model.safetensors"
 
 
@@ -36,6 +35,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     resolution: dict[str, list[int]] | None
     """The "original" and the "pruned" model's height and width, where they differ."""
+    kept: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def original_preprocessing(self) -> dict[str, Any]:
@@ -112,9 +112,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         source=manifest["source"],
         preprocessing=manifest["preprocessing"],
         original_sha256=manifest["original_sha256"],
-        changes=Changes(**{field.name: manifest[field.name] for field in fields(Changes)}),
+        changes=Changes(**{each.name: manifest[each.name] for each in fields(Changes)}),
         tensors=safetensors.torch.load(weights),
         resolution=manifest.get("resolution"),
+        kept=manifest["kept"],
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from amc.data.batches import Batch
+from amc.data.files import flattened
 from amc.data.folders import CountClasses
 from amc.data.images import Preprocessing
 from amc.data.samples import Samples
@@ -67,7 +68,10 @@ def _pixels(
     as_is = preprocessing.transform is None and preprocessing.crop_pct == 1
     if not (as_is and pixels.shape[1:] == tuple(preprocessing.input_size or ())):
         images = x[..., 0] if x.shape[3] == 1 else x
-        return preprocessing.samples(lambda i: Image.fromarray(images[i]), len(x), y)
+        mode = preprocessing.mode
+        return preprocessing.samples(
+            lambda i: flattened(Image.fromarray(images[i]), mode), len(x), y
+        )
 
     def fetch(rows: np.ndarray) -> Batch:
         inputs = preprocessing.normalise(pixels[torch.tensor(rows)].contiguous())

@@ -17,13 +17,15 @@ from torch.utils.data import (
     default_collate,
 )
 
+from amc.blame import users_code
 from amc.data.batches import Batch, concatenate, nbytes, take, to_columns
 from amc.data.samples import Samples
 from amc.data.seeding import peek_seed, reseed, seeded
+from amc.data.skipping import BadImage
 from amc.errors import AmcError
 
-MAX_BYTES = 2**30  # of samples held in memory for one source
-MAX_STREAMED = 10_000  # samples read from a source that cannot be indexed
+CACHE_BYTES = 2**28  # of loaded samples, for one source
+MAX_STREAMED, MAX_STREAMED_BYTES = 10_000, 2**30  # read from a source that cannot be indexed
 MAX_SAMPLER_KEYS = 2_000_000  # a sampler may be endless
 
 Collate = Callable[[list[Any]], Batch]
@@ -61,16 +63,18 @@ def lazy(
     """
     seed = peek_seed()
     cache: dict[int, Any] = {}
-    room = MAX_BYTES
+    room = CACHE_BYTES
 
     def item(position: int) -> Any:
         nonlocal room
         if position not in cache:
             reseed(seed + position)
             try:
-                loaded = load(keys[position])
-            except OSError as error:  # such as a corrupt file behind an ImageFolder
-                raise AmcError(f"cannot read sample {keys[position]}: {error}") from error
+                with users_code(f"reading sample {keys[position]}"):
+                    loaded = load(keys[position])
+            except BadImage as bad:
+                bad.position = position
+                raise
             if (size := nbytes(loaded)) > room:
                 return loaded
             cache[position] = loaded
@@ -79,7 +83,7 @@ def lazy(
         return tree_map_only(Tensor, Tensor.clone, cache[position])
 
     def fetch(positions: np.ndarray) -> Batch:
-        with seeded(seed):
+        with seeded(seed), users_code("batching the samples"):
             items = [item(position) for position in positions.tolist()]
             reseed(seed)
             try:
@@ -135,9 +139,9 @@ def _read(stream: Iterable[tuple[Any, int]]) -> tuple[list[Any], int, list[str]]
     """Read pairs of (part, samples in it) up to the caps: the parts, their samples, any note."""
     parts: list[Any] = []
     count = size = 0
-    with seeded(peek_seed()):
+    with seeded(peek_seed()), users_code("reading the data"):
         for part, samples in stream:
-            if count >= MAX_STREAMED or size >= MAX_BYTES:
+            if count >= MAX_STREAMED or size >= MAX_STREAMED_BYTES:
                 return parts, count, [f"Only the first {count:,} samples of the data were read."]
             parts.append(part)
             count += samples

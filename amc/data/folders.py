@@ -7,52 +7,75 @@ from pathlib import Path
 import numpy as np
 
 from amc.data.batches import Batch
-from amc.data.images import Preprocessing, read_image
+from amc.data.classes import composed, number_folders
+from amc.data.files import find_bad, read_image
+from amc.data.images import Preprocessing
 from amc.data.samples import Samples
 from amc.errors import AmcError
 
-EXTENSIONS = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-HIDDEN = (".", "__MACOSX")
+EXTENSIONS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+HIDDEN = (".", "__MACOSX", "@eaDir")
 TEST_SPLITS = ("val", "valid", "validation", "test")
-IMAGENET_CLASSES = 1000
+ASKED = 64
+"""Images that the model is shown where the order of the folders is in doubt."""
 
 CountClasses = Callable[[Batch], int | None]
 """How many classes the model tells apart, given a batch to try; None if it is no classifier."""
 
 
 def from_folder(
-    root: Path, preprocessing: Preprocessing, count_classes: CountClasses, test: bool = False
+    root: Path,
+    preprocessing: Preprocessing,
+    count_classes: CountClasses,
+    classify: Callable[[Samples], list[int]],
+    test: bool = False,
 ) -> Samples:
-    """Every image under `root`, in sorted order. None is decoded until it is asked for."""
+    """Every image under `root` that can be read, in sorted order. None is kept until asked for."""
     notes = []
-    if split := _split(root, test):
+    folders, loose = _list(root)
+    if split := _split(folders, test):
         root = root / split
+        folders, loose = _list(root)
         notes.append(f"The {'test ' if test else ''}images are those in {root}.")
-    folders, paths = _list(root)
-    loose = bool(paths)
     seen = {root.resolve()}
-    members = [_walk(root / name, seen) for name in folders]
-    paths += [path for images in members for path in images]
-    if not paths:
+    groups = [loose, *(_walk(root / name, seen) for name in folders)]
+    if not any(groups):
         raise AmcError(f"no images ({', '.join(EXTENSIONS)}) in {root}")
     preprocessing.require()
+    how = preprocessing.mode, preprocessing.input_size
+    bad, skipped = find_bad([path for group in groups for path in group], *how)
+    notes += skipped
+    loose, *members = groups = [[path for path in group if path not in bad] for group in groups]
+    paths = [path for group in groups for path in group]
 
     def samples(labels: np.ndarray | None) -> Samples:
-        return preprocessing.samples(lambda i: read_image(paths[i]), len(paths), labels, notes)
+        return preprocessing.samples(
+            lambda i: read_image(paths[i], *how), len(paths), labels, notes
+        )
 
     if not any(members):
         return samples(None)
-    trial = samples(np.zeros(len(paths), np.int64))[:2]
-    classes = "some lie outside them" if loose else _classes(folders, count_classes(trial.batch()))
+    homes = np.repeat(range(len(folders)), [len(images) for images in members])
+    trial = samples(np.zeros(len(paths), np.int64))
+
+    def answers(chosen: list[int]) -> list[tuple[int, int]]:
+        rows = np.flatnonzero(np.isin(homes, chosen))
+        rows = rows[:: len(rows) // ASKED + 1]
+        return list(zip(homes[rows].tolist(), classify(trial[rows]), strict=True))
+
+    classes: list[int] | str = "some lie outside them"
+    if not loose:
+        outputs = count_classes(trial[:2].batch())
+        classes = number_folders(folders, _training_folders(root), outputs, answers)
     if isinstance(classes, str):
         notes.append(f"The folders in {root} do not label the images: {classes}.")
         return samples(None)
-    return samples(np.repeat(classes, [len(images) for images in members]))
+    return samples(np.array(classes)[homes])
 
 
-def _split(root: Path, test: bool) -> str | None:
-    """The subfolder to use if `root` holds a whole data set. Else train/ may be a class."""
-    folders = {name.lower(): name for name in _list(root)[0]}
+def _split(names: list[str], test: bool) -> str | None:
+    """The subfolder to use if these make a whole data set. Else train/ may be a class."""
+    folders = {name.lower(): name for name in names}
     held_out = next((folders[name] for name in TEST_SPLITS if name in folders), None)
     if "train" not in folders:
         return held_out if folders.keys() <= set(TEST_SPLITS) else None
@@ -61,16 +84,30 @@ def _split(root: Path, test: bool) -> str | None:
     return held_out if test and held_out else folders["train"]
 
 
+def _training_folders(root: Path) -> list[str]:
+    """Those of the train/ beside a val/, which may lack some of its classes."""
+    root = Path(os.path.abspath(root))  # noqa: PTH100 - a link keeps its own name
+    if root.name.lower() not in TEST_SPLITS:
+        return []
+    beside = (root.with_name(name) for name in ("train", "Train", "TRAIN"))
+    return next((_list(folder)[0] for folder in beside if folder.is_dir()), [])
+
+
 def _list(folder: Path) -> tuple[list[str], list[str]]:
     """The names of a folder's subfolders and the paths of its images, sorted."""
+    folders, paths = [], []
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(HIDDEN)]
-        folders = [entry.name for entry in entries if entry.is_dir()]
-        files = [entry.path for entry in entries if not entry.is_dir()]
+            for entry in scan:
+                if entry.name.startswith(HIDDEN):
+                    continue
+                if entry.is_dir():
+                    folders.append(entry.name)
+                elif entry.name.lower().endswith(EXTENSIONS):
+                    paths.append(entry.path)
     except OSError as error:
         raise AmcError(f"cannot list {error.filename}: {error.strerror}") from error
-    return sorted(folders), sorted(path for path in files if path.lower().endswith(EXTENSIONS))
+    return sorted(folders, key=composed), sorted(paths, key=composed)
 
 
 def _walk(folder: Path, seen: set[Path]) -> list[str]:
@@ -80,21 +117,3 @@ def _walk(folder: Path, seen: set[Path]) -> list[str]:
     seen.add(real)
     folders, paths = _list(folder)
     return paths + [path for name in folders for path in _walk(folder / name, seen)]
-
-
-def _classes(folders: list[str], outputs: int | None) -> list[int] | str:
-    """The class index of each folder, or the reason why that cannot be known."""
-    if outputs is None:
-        return "the model is not a classifier"
-    if outputs == IMAGENET_CLASSES:
-        from timm.data import ImageNetInfo
-
-        index = {name: i for i, name in enumerate(ImageNetInfo().label_names())}
-        if stranger := next((name for name in folders if name not in index), None):
-            return f"the model has ImageNet's 1,000 outputs, and {stranger} is none of their ids"
-        return [index[name] for name in folders]
-    if len(folders) != outputs:
-        return f"there are {len(folders)} of them, and the model has {outputs} classes"
-    if all(name.isdecimal() for name in folders) and folders != sorted(folders, key=int):
-        return "their numbers sort differently as text; pad them with zeros to mean numeric order"
-    return list(range(outputs))

@@ -1,13 +1,12 @@
-"""From image files and raw pixels to a model's inputs."""
+"""From images and raw pixels to a model's inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -28,6 +27,11 @@ class Preprocessing:
     crop_mode: str = "center"
     interpolation: str = "bilinear"
     transform: Callable[[Image.Image], Any] | None = None
+
+    @property
+    def mode(self) -> str:
+        """Pillow's name for the model's channels."""
+        return "L" if self.input_size and self.input_size[0] == 1 else "RGB"
 
     def require(self) -> None:
         """Refuse to go on with raw images unless it is known how to prepare them."""
@@ -53,12 +57,11 @@ class Preprocessing:
         targets: Any = None,
         notes: Sequence[str] = (),
     ) -> Samples:
-        """Lazy samples of `image(i)`, paired with `targets[i]` if there are targets."""
-        mode = "L" if self.input_size and self.input_size[0] == 1 else "RGB"
+        """Lazy samples of `image(i)`, which is in `mode`, paired with any `targets[i]`."""
         prepare = self.transform or self._resize
 
         def load(index: int) -> tuple[Any, int]:
-            return prepare(image(index).convert(mode)), index
+            return prepare(image(index)), index
 
         def collate(items: list[tuple[Any, int]]) -> Batch:
             inputs, indices = default_collate(items)
@@ -83,17 +86,3 @@ class Preprocessing:
             mean=tuple(self.mean),
             normalize=False,
         )
-
-
-def read_image(path: str) -> Image.Image:
-    """An image file, upright and with 8 bits a channel."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise AmcError(f"cannot read the image {path}: {error}") from error
-    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip these at 255.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode in ("I", "F"):
-        raise AmcError(f"cannot read the image {path}: 32-bit pixels have no known range")
-    return image

@@ -12,14 +12,21 @@ from amc.progress import Progress
 
 
 def read_ahead(parts: Iterable[Samples], progress: Progress, phase: str) -> None:
-    """Raise now if any sample is bad. What is decoded stays in the cache, so little is wasted."""
+    """Name any bad image now, and raise for any other bad sample. The cache keeps what fits."""
     chunks = [part[i : i + CHUNK] for part in parts for i in range(0, len(part), CHUNK)]
     for chunk in progress.track(chunks, phase):
         chunk.batch()
+        tell_skipped(chunk, progress)
+
+
+def tell_skipped(samples: Samples, progress: Progress) -> None:
+    """Name the bad images that have turned up since the last call."""
+    for note in samples.skipped.news():
+        progress.note(note)
 
 
 def passing_over_bad(samples: Samples, progress: Progress) -> Samples:
-    """For more samples than were read ahead: a batch with a bad one gives way to the first."""
+    """For more samples than were read ahead: a batch that raises gives way to the first."""
 
     def fetch(positions: np.ndarray) -> Batch:
         try:
@@ -27,5 +34,7 @@ def passing_over_bad(samples: Samples, progress: Progress) -> Samples:
         except AmcError as error:
             progress.note(f"A batch was skipped: {error}")
             return samples[: len(positions)].batch()
+        finally:
+            tell_skipped(samples, progress)
 
     return Samples(fetch, range(len(samples)))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from amc.data.batches import Batch, as_tensors, check_finite, on_device, take, to_columns
+from amc.data.skipping import BadImage, Skipped
+from amc.errors import AmcError
 
 MIN_SAMPLES = 64
 
@@ -17,6 +19,7 @@ class Samples:
 
     `fetch` collates the samples at the given positions of the source, and `positions` are the ones
     that this view covers. `notes` are things to tell the user, such as why labels were ignored.
+    `skipped` are the image files that `fetch` has failed on so far.
     """
 
     def __init__(
@@ -24,10 +27,12 @@ class Samples:
         fetch: Callable[[np.ndarray], Batch],
         positions: range | np.ndarray,
         notes: Iterable[str] = (),
+        skipped: Skipped | None = None,
     ) -> None:
         self._fetch = fetch
         self._positions = positions
         self.notes = list(notes)
+        self.skipped = skipped or Skipped(len(positions))
 
     @classmethod
     def of(cls, batch: Batch, notes: Iterable[str] = ()) -> "Samples":
@@ -43,22 +48,57 @@ class Samples:
         """A view of some of the samples. Nothing is read or copied."""
         positions = self._positions
         if isinstance(index, slice):
-            return Samples(self._fetch, positions[index], self.notes)
+            return Samples(self._fetch, positions[index], self.notes, self.skipped)
         chosen = np.array([positions[i] for i in np.asarray(index).tolist()], dtype=np.int64)
-        return Samples(self._fetch, chosen, self.notes)
+        return Samples(self._fetch, chosen, self.notes, self.skipped)
 
     def map(self, change: Callable[[Batch], Batch]) -> "Samples":
         """A view in which every batch is passed through `change`."""
-        return Samples(lambda at: change(as_tensors(self._fetch(at))), self._positions, self.notes)
+
+        def fetch(positions: np.ndarray) -> Batch:
+            return change(as_tensors(self._fetch(positions)))
+
+        return Samples(fetch, self._positions, self.notes, self.skipped)
+
+    def without_skipped(self) -> "Samples":
+        """A view of those that are not known to be bad."""
+        bad = self.skipped.positions
+        return self[[i for i, at in enumerate(self._positions) if at not in bad]] if bad else self
 
     def batch(self, device: torch.device | str = "cpu") -> Batch:
-        """All of the samples, collated."""
-        positions = np.array(self._positions, dtype=np.int64)
-        batch = as_tensors(self._fetch(positions))
-        check_finite(batch, positions)
-        return on_device(batch, device)
+        """All of the samples, collated.
 
-    def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Batch]:
-        """The samples in order, `size` at a time. The last batch may be smaller."""
+        Another of them stands in for a bad image, with its own label, so that the batch keeps its
+        size and takes nothing from another split. Failing that, the source's first does.
+        """
+        batch = self._collate(device, fill=True)
+        if batch is None:
+            first = Samples(self._fetch, np.zeros(len(self), np.int64), skipped=self.skipped)
+            if (batch := first._collate(device, fill=True)) is None:
+                raise AmcError(f"too many images cannot be read, such as {self.skipped.faults[-1]}")
+        return batch
+
+    def batches(
+        self, size: int, device: torch.device | str = "cpu", fill: bool = True
+    ) -> Iterator[Batch]:
+        """The samples in order, `size` at a time. The last batch may be smaller.
+
+        Without `fill`, bad images are left out, so that each of the others counts once.
+        """
         for start in range(0, len(self), size):
-            yield self[start : start + size].batch(device)
+            part = self[start : start + size]
+            if (batch := part.batch(device) if fill else part._collate(device, fill)) is not None:
+                yield batch
+
+    def _collate(self, device: torch.device | str, fill: bool) -> Batch | None:
+        while len(good := self.without_skipped()) or not len(self):
+            positions = np.array(good._positions, dtype=np.int64)
+            positions = np.resize(positions, len(self)) if fill else positions
+            try:
+                batch = as_tensors(self._fetch(positions))
+            except BadImage as bad:
+                self.skipped.add(bad)
+            else:
+                check_finite(batch, positions)
+                return on_device(batch, device)
+        return None

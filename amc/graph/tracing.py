@@ -11,6 +11,7 @@ from torch import nn
 from amc.cost.count import count_flops
 from amc.errors import AmcError
 from amc.graph import layers
+from amc.graph.bounds import MAX_CHANNELS
 from amc.graph.capture import Forward, Op, Program, Value, capture
 from amc.graph.channels import FIXED
 from amc.graph.flow import Flow, Term
@@ -45,6 +46,11 @@ def trace(
         graph = ChannelGraph(flow, found, distinct, forward, batch)
         if not graph.groups:
             break
+        if (widest := max(graph.groups, key=lambda g: g.channels)).channels > MAX_CHANNELS:
+            raise AmcError(
+                f"{widest.name} has {widest.channels:,} channels, over the limit of "
+                f"{MAX_CHANNELS:,}: put it in an adapter's leave_alone"
+            )
         # An export takes seconds, so repeat it only if the last doubt changed something.
         state = found.bundle.tobytes(), [g.widths for g in graph.groups], list(flow.attributes)
         if state != tried:

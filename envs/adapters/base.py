@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
+from amc.blame import users_code
 from amc.copying import clone, move
 from amc.data import Batch, Samples
 from amc.data.arrays import from_npz
@@ -20,6 +21,7 @@ from amc.data.datasets import from_object
 from amc.data.folders import from_folder
 from amc.data.images import Preprocessing
 from amc.errors import AmcError
+from amc.plan import CHUNK
 
 PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 
@@ -118,7 +120,9 @@ class Adapter(ABC):
 
     def samples(self, data: Any, test: bool = False) -> Samples | None:
         """`data`, or else the adapter's own. `test` picks val/ where there is a train/ too."""
-        if data is None and (data := self.data()) is None:
+        with users_code("the adapter's data()"):
+            data = self.data() if data is None else data
+        if data is None:
             return None
         if not isinstance(data, str | os.PathLike):
             samples = from_object(data)
@@ -128,9 +132,9 @@ class Adapter(ABC):
         path = Path(data).expanduser()
         settings = {key: getattr(self, key) for key in PREPROCESSING}
         preprocessing = Preprocessing(**settings, transform=self.transform)
-        if path.is_dir():
-            return from_folder(path, preprocessing, self._count_classes, test)
-        if not path.exists():
+        if os.path.isdir(path):  # noqa: PTH112 - pathlib raises for a name that is too long
+            return from_folder(path, preprocessing, self._count_classes, self._classify, test)
+        if not os.path.exists(path):  # noqa: PTH110
             raise AmcError(f"no such folder or file: {path}")
         if path.suffix.lower() != ".npz":
             raise AmcError(f"data must be a folder of images or an .npz file, not {path}")
@@ -145,14 +149,17 @@ class Adapter(ABC):
         return torch.randn(2, *self.input_size, generator=torch.Generator().manual_seed(0))
 
     def _count_classes(self, batch: Batch) -> int | None:
-        model = move(clone(self.build()), "cpu").eval()
-        try:
-            with torch.no_grad():
-                outputs = self.forward(model, batch)
-        except RuntimeError as error:
-            cause = str(error).splitlines()[0]
-            raise AmcError(f"the model fails on the data: {cause}") from error
+        [outputs] = self._outputs([batch])
         return outputs.shape[1] if self.is_logits(outputs) else None
+
+    def _classify(self, samples: Samples) -> list[int]:
+        return [i for y in self._outputs(samples.batches(CHUNK)) for i in y.argmax(1).tolist()]
+
+    @torch.no_grad()
+    def _outputs(self, batches: Iterable[Batch]) -> list[Any]:
+        model = move(clone(self.build()), "cpu").eval()
+        with users_code("running the model on the data"):
+            return [self.forward(model, batch) for batch in batches]
 
 
 def _float_outputs(outputs: Any) -> list[Tensor]:

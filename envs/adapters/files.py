@@ -4,13 +4,11 @@ import difflib
 import hashlib
 import importlib.util
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from amc.blame import users_code
 from amc.errors import AmcError
 
 
@@ -29,22 +27,6 @@ def import_object(spec: str) -> Any:
         close = difflib.get_close_matches(name, public, n=1)
         raise AmcError(f"{file} has no {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
     return getattr(module, name)
-
-
-@contextmanager
-def users_code(doing: str) -> Iterator[None]:
-    """Report a failure in the user's code in one line, with the place in that code."""
-    try:
-        yield
-    except AmcError:
-        raise
-    except Exception as error:
-        libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
-        place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-        cause = str(error).strip().partition("\n")[0]
-        raise AmcError(f"{doing} failed{place}: {type(error).__name__}: {cause}") from error
 
 
 def _import(path: Path) -> ModuleType:

@@ -12,6 +12,8 @@ from amc.errors import AmcError
 Size = int | Sequence[int] | None
 Statistic = float | Sequence[float] | None
 
+MAX_INPUT_VALUES = 2**24
+
 
 def set_preprocessing(adapter: Adapter, input_size: Size, mean: Statistic, std: Statistic) -> None:
     """Override the adapter's preprocessing with what is given, and bring it all to full form."""
@@ -39,7 +41,13 @@ def _size(given: Size, channels: int) -> tuple[int, ...] | None:
         raise AmcError(f"the input size must be S, or H W, or C H W, all above 0, not {given}")
     if len(size) == 1:
         size *= 2
-    return tuple(map(int, [channels, *size][-3:]))
+    full = tuple(map(int, [channels, *size][-3:]))
+    if math.prod(full) > MAX_INPUT_VALUES:
+        raise AmcError(
+            f"an input of {'×'.join(map(str, full))} is over the limit of "
+            f"{MAX_INPUT_VALUES:,} values, which 3×2048×2048 is within"
+        )
+    return full
 
 
 def _statistic(

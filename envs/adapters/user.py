@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from amc.blame import users_code
 from amc.copying import clone
 from amc.data.seeding import seeded
 from amc.envs.adapters.base import Adapter
-from amc.envs.adapters.files import import_object, users_code
+from amc.envs.adapters.files import import_object
 from amc.envs.adapters.named import NamedAdapter, by_name
 from amc.envs.adapters.options import Size, Statistic, set_preprocessing
 from amc.envs.adapters.weights import Weights
 from amc.errors import AmcError
+from amc.graph.slicing import named_tensors
 
 
 class ModuleAdapter(Adapter):
@@ -90,6 +93,9 @@ def _build(build: Callable[[], nn.Module], weights: Weights | None, name: str) -
             raise AmcError(f"{name}.build() must return an nn.Module, not {type(built).__name__}")
         if isinstance(built, torch.jit.ScriptModule):
             raise AmcError("a TorchScript model cannot be pruned: pass the module it was made from")
+        for key, tensor in named_tensors(built).items():
+            if is_lazy(tensor) or tensor.is_meta:
+                raise AmcError(f"{key} has no values yet: run or load {name} before passing it")
         model = clone(_inner(built)).float()
     _unwrap_children(model)
     if weights is not None:

@@ -1,0 +1,109 @@
+"""Models as people have them, and the limits on their size."""
+
+import copy
+import math
+
+import pytest
+import torch
+from networks import classifier
+from torch import nn
+
+import amc
+from amc.graph import bounds, tracing
+
+
+def prune(model, data, **options):
+    options = {"agent": "sensitivity", "recover": False, "device": "cpu"} | options
+    return amc.prune(model, data, **options)
+
+
+@pytest.fixture
+def net(tiny_net):
+    torch.manual_seed(0)
+    return copy.deepcopy(tiny_net)
+
+
+@pytest.fixture
+def images(tiny_images):
+    return tiny_images[:64]
+
+
+def test_dead_channels_go_first_and_for_nothing(net, images):
+    with torch.no_grad():
+        net[0][0].weight[::2] = net[0][1].running_var[::2] = net[0][1].running_mean[::2] = 0
+        net[0][1].bias[::2] = 0
+        net[1][1].bias[8:] = -1e3
+    result = prune(net, images, flops=0.6)
+    assert set(result.kept["0.0"]) >= set(range(1, 16, 2))
+    assert set(result.kept["1.0"]) >= set(range(8))
+    torch.testing.assert_close(result.model(images), net(images), atol=0.05, rtol=0)
+
+
+def test_a_frozen_half_precision_model_without_batch_norm(images, tmp_path):
+    torch.manual_seed(0)
+    body = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU()
+    model = classifier(*body, features=16).half().requires_grad_(False)
+    result = prune(model, images.half(), recover=True)
+    figures = result.summary.models
+    assert figures["recovered"].divergence < figures["pruned"].divergence
+    assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {(torch.float16, False)}
+    loaded = amc.load(result.save(tmp_path / "run"), model=model)
+    assert torch.equal(loaded(images), result.model(images))
+    assert not any(p.requires_grad for p in loaded.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("1.0.weight", math.nan, "1.0.weight holds NaN"),
+        ("5.bias", -math.inf, "5.bias holds infinity"),
+        ("2.1.running_var", math.inf, "2.1.running_var holds infinity"),
+        ("1.1.running_var", -1, "comes out of the model's 1.1 on"),
+    ],
+)
+def test_a_value_that_is_not_finite_is_located(name, value, message, net, images):
+    net.state_dict()[name][0] = value
+    with pytest.raises(amc.AmcError, match=message):
+        prune(net, images)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.LazyLinear(2), lambda: nn.Linear(8, 2, device="meta")])
+def test_a_model_without_values(make, images):
+    with pytest.raises(amc.AmcError, match="weight has no values"):
+        prune(make(), images)
+
+
+def test_a_script_that_exits_when_imported(tmp_path):
+    (tmp_path / "train.py").write_text("import sys\nsys.exit('give --epochs')")
+    with pytest.raises(amc.AmcError, match=r"train\.py:2: SystemExit: give --epochs"):
+        amc.prune(f"{tmp_path}/train.py:Net")
+
+
+def test_an_input_size_past_the_limit(net):
+    with pytest.raises(amc.AmcError, match="3×100000×100000 is over the limit"):
+        prune(net, None, input_size=100_000)
+
+
+def test_a_model_that_would_run_without_end(images):
+    class Endless(nn.Linear):
+        def forward(self, x):
+            while True:
+                x = x + 1
+
+    with pytest.raises(amc.AmcError, match="more than 5,000 operators"):
+        prune(Endless(2, 2), images)
+
+
+def test_activations_that_cannot_fit_in_memory(net, images, monkeypatch):
+    outputs = 2 * 16 * 8 * 8 + 32 * 4 * 4 + 10
+    monkeypatch.setattr(bounds, "memory_of", lambda _: outputs * bounds.BYTES_PER_OUTPUT - 1)
+    with pytest.raises(amc.AmcError, match="of memory"):
+        prune(net, images)
+
+
+def test_a_layer_past_the_limit_can_be_left_alone(net, images, monkeypatch):
+    monkeypatch.setattr(tracing, "MAX_CHANNELS", 16)
+    with pytest.raises(amc.AmcError, match=r"2\.0 has 32 channels, over the limit of 16"):
+        prune(net, images)
+    graph = tracing.trace(net, lambda model, x: model(x), images[:2], leave_alone=["2"])
+    assert [group.channels for group in graph.groups] == [16, 16]
