@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from amc.cost.model import Cost
 from amc.envs.allocation import sensitivity
-from amc.envs.problem import Allocation, Decision
+from amc.envs.problem import Allocation, Decision, Policy
 from amc.envs.scoring import score
 from amc.envs.subject import Subject
 from amc.progress import Progress
@@ -38,16 +39,23 @@ def probe(
     trial = Allocation(decisions, cost, int(TRIAL_BUDGET * budget))
     likely = sensitivity(trial)
 
-    def scaled(t: int) -> Decision:
+    def tried(t: int) -> int:
         widths, losses = decisions[t].widths, decisions[t].losses
         at = max(int(widths.searchsorted(min(likely[t], MOST_KEPT * widths[-1]), "right")) - 1, 0)
         # Dead channels cost nothing, which says nothing about the rest.
-        at = max(min(at, int((losses > 1e-3 * losses[0]).sum()) - 1), 0)
+        return max(min(at, int((losses > 1e-3 * losses[0]).sum()) - 1), 0)
+
+    def alone(t: int) -> Policy:
         policy = trial.full
-        policy[t] = widths[at]
-        error = score(subject.adapter, "distance", evaluator.outputs(policy, chunks), chunks).error
+        policy[t] = decisions[t].widths[tried(t)]
+        return policy
+
+    def scaled(t: int, outputs: Sequence[Any]) -> Decision:
+        losses = decisions[t].losses
+        error = score(subject.adapter, "distance", outputs, chunks).error
         # The distance levels off at 1; its odds keep growing with the damage.
         odds = error / max(1 - error, 0.05)
-        return replace(decisions[t], losses=losses * odds / max(losses[at], 1e-30))
+        return replace(decisions[t], losses=losses * odds / max(losses[tried(t)], 1e-30))
 
-    return [scaled(t) for t in progress.track(range(len(decisions)), "probe")]
+    found = evaluator.each((alone(t), chunks) for t in range(len(decisions)))
+    return [scaled(t, y) for t, y in enumerate(progress.track(found, "probe", len(decisions)))]

@@ -14,14 +14,14 @@ from torch.nn import functional as F
 
 from amc.data import Samples
 from amc.graph import trace
-from amc.pruning import statistics as calibration
 from amc.pruning.distance import distance
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.folding import Folded
+from amc.pruning.moments import MAX_COLUMNS, Moments
 from amc.pruning.pruner import Pruner
 from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
 from amc.pruning.refit import refit
-from amc.pruning.statistics import Moments, calibrate
+from amc.pruning.statistics import calibrate
 from amc.pruning.tap import Tap
 
 
@@ -38,10 +38,12 @@ def graph_of(model, inputs):
     return trace(model.eval().requires_grad_(False), forward, inputs[:2])
 
 
-def pruner_for(model, inputs):
+def pruner_for(model, inputs, max_columns=MAX_COLUMNS):
     graph, batches = graph_of(model, inputs), inputs.split(8)
     generator = torch.Generator().manual_seed(0)
-    found = calibrate(model, graph.layers, forward, batches, len(batches), 2, generator)
+    found = calibrate(
+        model, graph.layers, forward, batches, len(batches), 2, generator, max_columns
+    )
     orders = [rank_by_surgeon(model, group, found.values()) for group in graph.groups]
     return Pruner(model, graph, found, orders)
 
@@ -105,12 +107,12 @@ def test_a_map_stands_in_for_a_classifiers_input_only_if_it_averages_to_it(pool,
 
 @pytest.mark.parametrize("centred", [True, False])
 @pytest.mark.parametrize("wide", [False, True])
-def test_streamed_moments_are_those_of_all_the_rows(centred, wide, monkeypatch):
-    monkeypatch.setattr(calibration, "MAX_COLUMNS", 4 if wide else 5)
+def test_streamed_moments_are_those_of_all_the_rows(centred, wide):
     rows = torch.randn(2, 300, 5) @ torch.randn(5, 5) + 1000  # where plain sums cancel in fp32
-    moments = Moments()
-    for part in rows.split([7, 200, 93], 1):
-        moments.add(part)
+    moments, others = Moments(4 if wide else 5), Moments(4 if wide else 5)
+    for part, owner in zip(rows.split([7, 200, 3, 90], 1), [moments, others] * 2, strict=True):
+        owner.add(part)
+    moments.merge(others)
     for x, mean, H in zip(rows.double(), *moments.finish(centred, shrinkage=0), strict=True):
         expected = torch.cov(x.T, correction=0) if centred else x.T @ x / len(x)
         expected = expected.diagonal() if wide else expected
@@ -204,15 +206,14 @@ READERS = {
 
 @pytest.mark.parametrize("wide", [False, True], ids=["", "very_wide"])
 @pytest.mark.parametrize("name", READERS)
-def test_duplicated_channels_go_at_no_loss(name, wide, monkeypatch):
-    if wide:
-        monkeypatch.setattr(calibration, "MAX_COLUMNS", 8)
+def test_duplicated_channels_go_at_no_loss(name, wide):
     model = nn.Sequential(nn.Conv2d(8, 8, 1), *READERS[name]()).requires_grad_(False)
     first, has_intercept = model[0], name != "no_bias" and "transposed" not in name
     nn.init.orthogonal_(first.weight)
     first.weight[[1, 7]] = first.weight[[2, 4]]
     first.bias[[1, 7]] = first.bias[[2, 4]] + 2 * has_intercept
-    pruned = pruner_for(model, torch.randn(512 if name == "flatten" else 128, 8, 4, 4)).build([6])
+    inputs = torch.randn(512 if name == "flatten" else 128, 8, 4, 4)
+    pruned = pruner_for(model, inputs, 8 if wide else MAX_COLUMNS).build([6])
     fresh = torch.randn(64, 8, 4, 4)
     assert pruned[0].out_channels == 6
     assert relative_error(pruned(fresh), model(fresh)) < 5e-3
@@ -227,14 +228,13 @@ def test_a_constant_channel_is_not_traded_for_a_checkerboard():
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
-def test_dead_and_constant_channels_go_at_no_loss(covariance, monkeypatch):
-    if covariance == "diagonal":
-        monkeypatch.setattr(calibration, "MAX_COLUMNS", 4)
+def test_dead_and_constant_channels_go_at_no_loss(covariance):
     model = nn.Sequential(conv(8, 8), nn.ReLU(), nn.Conv2d(8, 6, 3)).requires_grad_(False)
     model[0].weight[[0, 3, 5]] = 0
     model[0].bias[[0, 3, 5]] = torch.tensor([-1.0, 0.0, 30.0])
     inputs = torch.randn(64, 8, 4, 4)
-    assert relative_error(pruner_for(model, inputs).build([5])(inputs), model(inputs)) < 1e-6
+    pruner = pruner_for(model, inputs, 4 if covariance == "diagonal" else MAX_COLUMNS)
+    assert relative_error(pruner.build([5])(inputs), model(inputs)) < 1e-6
 
 
 def test_a_layer_that_is_wholly_dead_can_be_pruned():

@@ -1,14 +1,12 @@
-"""This process as the only worker, and the way to hire others."""
+"""This process as the only worker."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from amc.graph import Layer
-from amc.progress import Progress
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.pruner import Pruner
 from amc.pruning.statistics import Forward, Statistics, calibrate
@@ -31,8 +29,3 @@ class Workers:
 
     def evaluator(self, pruner: Pruner, forward: Forward, chunk: int, batch: int) -> Evaluator:
         return Evaluator(pruner, forward, chunk, batch)
-
-
-@contextmanager
-def hire(count: int | None, progress: Progress, device: str | None = None) -> Iterator[Workers]:
-    yield Workers()

@@ -1,8 +1,10 @@
 """Calibration: stream samples through the original and keep second moments, never activations."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,60 +13,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc.graph.channels import Ids, Layer
+from amc.pruning.moments import MAX_COLUMNS, Moments
 from amc.pruning.tap import Call, Tap, pick
 
 Forward = Callable[[nn.Module, Any], Any]
 
-MAX_COLUMNS = 2560
-"""The widest full covariance. Time grows with its cube, and the samples needed with its size."""
 ROWS_PER_COLUMN = 16
 MIN_ROWS = 8192
 DAMPING = 1e-2
 SHRINKAGE = 0.1
-
-
-class Moments:
-    """The running mean and covariance of rows (groups, samples, columns)."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def add(self, rows: Tensor) -> None:
-        if not self.count:
-            groups, _, columns = rows.shape
-            # Summing around a first guess at the mean keeps fp32 from cancelling.
-            self.origin = rows.mean(1, keepdim=True)
-            self.sum = torch.zeros_like(self.origin)
-            self.full = columns <= MAX_COLUMNS
-            self.products = rows.new_zeros(groups, columns if self.full else 1, columns)
-        rows = rows - self.origin
-        self.count += rows.shape[1]
-        self.sum += rows.sum(1, keepdim=True)
-        if self.full:
-            self.products.baddbmm_(rows.mT, rows)
-        else:
-            self.products += rows.square().sum(1, keepdim=True)
-
-    def finish(self, centred: bool, shrinkage: float) -> tuple[Tensor, Tensor]:
-        """The mean (groups, columns) and the covariance, its diagonal raised by `shrinkage`.
-
-        The covariance is (groups, columns, columns), or only its diagonal, (groups, columns),
-        above `MAX_COLUMNS`.
-        """
-        offset = self.sum / self.count
-        mean = self.origin + offset
-
-        def outer(row: Tensor) -> Tensor:
-            return row.mT * row if self.full else row * row
-
-        H = self.products / self.count - outer(offset)
-        if not centred:
-            H += outer(mean)
-        diagonal = H.diagonal(dim1=1, dim2=2) if self.full else H[:, 0]
-        # Dead channels have zero or slightly negative variance: damp relative to the mean too.
-        floor = 1e-6 * diagonal.mean().clamp(min=1e-12)
-        diagonal.clamp_(min=0).mul_(1 + shrinkage).add_(floor)
-        return mean[:, 0], H if self.full else diagonal
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +39,12 @@ class Consumer:
     unfolded: bool
 
     @classmethod
-    def of(cls, layer: Layer, weight: Tensor) -> "Consumer":
+    def of(cls, layer: Layer, weight: Tensor, max_columns: int) -> "Consumer":
         taps = weight.shape[2:].numel()
-        if layer.kind == "linear" and len(layer.inputs) > MAX_COLUMNS:
+        if layer.kind == "linear" and len(layer.inputs) > max_columns:
             changes = np.flatnonzero(np.diff(layer.inputs)) + 1
             taps = int(np.gcd.reduce([*changes, len(layer.inputs)]))
-        narrow = weight[0].numel() <= MAX_COLUMNS
+        narrow = weight[0].numel() <= max_columns
         return cls(layer, taps, layer.kind != "transposed" and narrow)
 
     @property
@@ -130,12 +87,105 @@ class Statistics:
     """How much the model's outputs depend on the layer's: the gradients' second moment."""
 
 
-def consumers(model: nn.Module, layers: Iterable[Layer]) -> dict[Layer, Consumer]:
+def consumers(model: nn.Module, layers: Iterable[Layer], max_columns: int) -> dict[Layer, Consumer]:
     return {
-        layer: Consumer.of(layer, model.get_parameter(layer.weight))
+        layer: Consumer.of(layer, model.get_parameter(layer.weight), max_columns)
         for layer in layers
         if layer.flops and not layer.depthwise
     }
+
+
+class Draws:
+    """Calibration's random choices, with a log by which another generator can be moved as far."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator = generator
+        self.log: list[Callable[..., Tensor]] = []
+
+    def pick(self, total: int, count: int) -> Tensor:
+        self.log.append(partial(pick, total, count))
+        return self.log[-1](generator=self.generator)
+
+    def normal(self, shape: torch.Size) -> Tensor:
+        self.log.append(partial(torch.randn, shape))
+        return self.log[-1](generator=self.generator)
+
+
+Sums = dict[tuple[str, str], Moments]
+"""By a layer's weight, and "inputs" or "gradients"."""
+
+
+class Calibration:
+    """Sums over any of `total` batches, of which the first `with_gradients` also run backward."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Iterable[Layer],
+        forward: Forward,
+        total: int,
+        with_gradients: int,
+        max_columns: int = MAX_COLUMNS,
+    ) -> None:
+        self.model, self.forward = model, forward
+        self.total, self.with_gradients = total, with_gradients
+        self.found = consumers(model, layers, max_columns)
+        self.sums: Sums = defaultdict(partial(Moments, max_columns))
+
+    def add(self, step: int, batch: Any, draws: Draws) -> None:
+        handle = torch.zeros((), requires_grad=True)
+
+        def attach(x: Tensor) -> Tensor:
+            """So that a block that runs again in the backward, untapped, saves the same tensors."""
+            return x + handle if x.is_floating_point() else x
+
+        with torch.set_grad_enabled(step < self.with_gradients):
+            with Tap(self.model, self.found, partial(self._visit, handle, draws)):
+                outputs = self.forward(self.model, tree_map_only(Tensor, attach, batch))
+            if step < self.with_gradients:
+                (handle + _project(outputs, draws)).backward(inputs=[handle])
+
+    def merge(self, sums: Sums) -> None:
+        for key, moments in sums.items():
+            self.sums[key].merge(moments)
+
+    def finish(self) -> dict[Layer, Statistics]:
+        statistics = {}
+        for layer, consumer in self.found.items():
+            if not (x := self.sums.pop((layer.weight, "inputs"), Moments())).count:
+                continue
+            # A strided transposed convolution would lose a different mean at each position.
+            strided = layer.kind == "transposed" and layer.stride > 1
+            centred = (layer.bias is not None or layer.norm is not None) and not strided
+            mean, H = x.finish(centred, DAMPING + SHRINKAGE * consumer.columns.shape[1] / x.count)
+            if (gradients := self.sums.pop((layer.weight, "gradients"), Moments())).count:
+                _, G = gradients.finish(centred=False, shrinkage=0.3)
+            else:  # No gradient reaches the outputs from here, so every row counts the same.
+                G = H.new_ones(layer.groups, len(layer.outputs) // layer.groups)
+            statistics[layer] = Statistics(consumer, mean * centred, H, G)
+        return statistics
+
+    def _visit(self, handle: Tensor, draws: Draws, call: Call) -> Tensor:
+        consumer, output = self.found[call.layer], call.run()
+        quota = math.ceil(max(MIN_ROWS, ROWS_PER_COLUMN * consumer.columns.shape[1]) / self.total)
+        with torch.no_grad():
+            rows = _input_rows(consumer, call, output, quota, draws)
+            self.sums[call.layer.weight, "inputs"].add(consumer.by_group(rows))
+        if not torch.is_grad_enabled():
+            return output
+
+        def record(gradient: Tensor) -> None:
+            rows = call.rows(gradient)
+            chosen = draws.pick(len(rows), math.ceil(MIN_ROWS / self.with_gradients))
+            # Scaled so that the mean over rows is the sum over positions, as in the error.
+            self.sums[call.layer.weight, "gradients"].add(
+                consumer.by_group(rows[chosen].nan_to_num(0, 0, 0) * len(rows) ** 0.5)
+            )
+
+        output = output if output.requires_grad else output + handle
+        output.register_hook(record)
+        # The copy keeps an in-place activation from moving the hook behind itself.
+        return output.clone()
 
 
 def calibrate(
@@ -146,65 +196,16 @@ def calibrate(
     total: int,
     with_gradients: int,
     generator: torch.Generator,
+    max_columns: int = MAX_COLUMNS,
 ) -> dict[Layer, Statistics]:
     """Statistics over `total` batches; the first `with_gradients` of them also run backward."""
-    found = consumers(model, layers)
-    inputs = {layer: Moments() for layer in found}
-    gradients = {layer: Moments() for layer in found}
-    handle = torch.zeros((), requires_grad=True)
-
-    def visit(call: Call) -> Tensor:
-        consumer, output = found[call.layer], call.run()
-        quota = math.ceil(max(MIN_ROWS, ROWS_PER_COLUMN * consumer.columns.shape[1]) / total)
-        with torch.no_grad():
-            rows = _input_rows(consumer, call, output, quota, generator)
-            inputs[call.layer].add(consumer.by_group(rows))
-        if not torch.is_grad_enabled():
-            return output
-
-        def record(gradient: Tensor) -> None:
-            rows = call.rows(gradient)
-            chosen = pick(len(rows), math.ceil(MIN_ROWS / with_gradients), generator)
-            # Scaled so that the mean over rows is the sum over positions, as in the error.
-            gradients[call.layer].add(
-                consumer.by_group(rows[chosen].nan_to_num(0, 0, 0) * len(rows) ** 0.5)
-            )
-
-        output = output if output.requires_grad else output + handle
-        output.register_hook(record)
-        # The copy keeps an in-place activation from moving the hook behind itself.
-        return output.clone()
-
-    def attach(x: Tensor) -> Tensor:
-        """So that a block that runs again in the backward, untapped, saves the same tensors."""
-        return x + handle if x.is_floating_point() else x
-
+    calibration = Calibration(model, layers, forward, total, with_gradients, max_columns)
     for step, batch in enumerate(batches):
-        with torch.set_grad_enabled(step < with_gradients):
-            with Tap(model, found, visit):
-                outputs = forward(model, tree_map_only(Tensor, attach, batch))
-            if step < with_gradients:
-                (handle + _project(outputs, generator)).backward(inputs=[handle])
-
-    statistics = {}
-    for layer, consumer in found.items():
-        if not (x := inputs.pop(layer)).count:
-            continue
-        # A strided transposed convolution would lose a different mean at each position.
-        strided = layer.kind == "transposed" and layer.stride > 1
-        centred = (layer.bias is not None or layer.norm is not None) and not strided
-        mean, H = x.finish(centred, DAMPING + SHRINKAGE * consumer.columns.shape[1] / x.count)
-        if gradients[layer].count:
-            _, G = gradients.pop(layer).finish(centred=False, shrinkage=0.3)
-        else:  # No gradient reaches the outputs from here, so every row counts the same.
-            G = H.new_ones(layer.groups, len(layer.outputs) // layer.groups)
-        statistics[layer] = Statistics(consumer, mean * centred, H, G)
-    return statistics
+        calibration.add(step, batch, Draws(generator))
+    return calibration.finish()
 
 
-def _input_rows(
-    consumer: Consumer, call: Call, output: Tensor, quota: int, generator: torch.Generator
-) -> Tensor:
+def _input_rows(consumer: Consumer, call: Call, output: Tensor, quota: int, draws: Draws) -> Tensor:
     x = call.arguments["input"]
     if call.unpooled is not None and consumer.taps == 1:
         # A classifier sees one row an image, too few to tell what is redundant. It is linear,
@@ -214,10 +215,10 @@ def _input_rows(
         rows = call.rows(x).unflatten(1, (-1, consumer.taps)).mT.flatten(0, 1)
     elif consumer.unfolded:
         positions = output.numel() // len(call.layer.outputs)
-        return call.patches(_stress_means(x), pick(positions, quota, generator))
+        return call.patches(_stress_means(x), draws.pick(positions, quota))
     else:
         rows = call.rows(_stress_means(x))
-    return rows[pick(len(rows), quota, generator)]
+    return rows[draws.pick(len(rows), quota)]
 
 
 def _stress_means(x: Tensor) -> Tensor:
@@ -227,12 +228,12 @@ def _stress_means(x: Tensor) -> Tensor:
     return x + (means - means.mean(0))
 
 
-def _project(outputs: Any, generator: torch.Generator) -> Tensor | int:
+def _project(outputs: Any, draws: Draws) -> Tensor | int:
     """The outputs along a random direction. Its squared gradient estimates the curvature of their
     squared error, each output relative to its spread."""
     leaves = [leaf for leaf in tree_leaves(outputs) if getattr(leaf, "requires_grad", False)]
     return sum(
-        (leaf * torch.randn(leaf.shape, generator=generator).to(leaf)).sum()
+        (leaf * draws.normal(leaf.shape).to(leaf)).sum()
         / (leaf.detach().std(correction=0).clamp(min=1e-12) * leaf.numel() ** 0.5)
         for leaf in leaves
     )

@@ -1,0 +1,66 @@
+"""Means and covariances of more rows than fit in memory."""
+
+import torch
+from torch import Tensor
+
+MAX_COLUMNS = 2560
+"""The widest full covariance. Time grows with its cube, and the samples needed with its size."""
+
+
+class Moments:
+    """The running mean and covariance of rows (groups, samples, columns)."""
+
+    def __init__(self, max_columns: int = MAX_COLUMNS) -> None:
+        self.count, self.max_columns = 0, max_columns
+
+    def add(self, rows: Tensor) -> None:
+        if not self.count:
+            groups, _, columns = rows.shape
+            # Summing around a first guess at the mean keeps fp32 from cancelling.
+            self.origin = rows.mean(1, keepdim=True)
+            self.sum = torch.zeros_like(self.origin)
+            self.full = columns <= self.max_columns
+            self.products = rows.new_zeros(groups, columns if self.full else 1, columns)
+        rows = rows - self.origin
+        self.count += rows.shape[1]
+        self.sum += rows.sum(1, keepdim=True)
+        if self.full:
+            self.products.baddbmm_(rows.mT, rows)
+        else:
+            self.products += rows.square().sum(1, keepdim=True)
+
+    def merge(self, other: "Moments") -> None:
+        """Take over the rows that `other` has seen, around its own origin."""
+        if not self.count:
+            vars(self).update(vars(other))
+            return
+        shift = other.origin - self.origin
+        moved = other.sum + other.count * shift
+        self.count += other.count
+        self.sum += moved
+        self.products += other.products
+        if self.full:
+            self.products.baddbmm_(shift.mT, moved).baddbmm_(other.sum.mT, shift)
+        else:
+            self.products += shift * (moved + other.sum)
+
+    def finish(self, centred: bool, shrinkage: float) -> tuple[Tensor, Tensor]:
+        """The mean (groups, columns) and the covariance, its diagonal raised by `shrinkage`.
+
+        The covariance is (groups, columns, columns), or only its diagonal, (groups, columns),
+        above `max_columns`.
+        """
+        offset = self.sum / self.count
+        mean = self.origin + offset
+
+        def outer(row: Tensor) -> Tensor:
+            return row.mT * row if self.full else row * row
+
+        H = self.products / self.count - outer(offset)
+        if not centred:
+            H += outer(mean)
+        diagonal = H.diagonal(dim1=1, dim2=2) if self.full else H[:, 0]
+        # Dead channels have zero or slightly negative variance: damp relative to the mean too.
+        floor = 1e-6 * diagonal.mean().clamp(min=1e-12)
+        diagonal.clamp_(min=0).mul_(1 + shrinkage).add_(floor)
+        return mean[:, 0], H if self.full else diagonal
