@@ -7,6 +7,7 @@ are a CODEBOOK, and the centroids are HALF.
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import torch
@@ -27,8 +28,9 @@ MAX_ELEMENTS = 2**30
 def encode(tensor: Tensor) -> bytes:
     """The tensor's record: its type, shape and elements."""
     storable = tensor.dtype in DTYPES and tensor.layout == torch.strided
-    require(storable, f"a packed file cannot hold a {tensor.layout} tensor of {tensor.dtype}")
+    require(storable, f"the format has no {tensor.layout} tensors of {tensor.dtype}")
     _check_shape(list(tensor.shape))
+    # Of a tensor's own memory, `view` would refuse some strides, such as an empty tensor's.
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     flat.view(tensor.shape).copy_(tensor.detach())
     words = flat.view(torch.uint8).numpy().view(f"<u{tensor.element_size()}")
@@ -37,18 +39,24 @@ def encode(tensor: Tensor) -> bytes:
 
 
 def decode(reader: Reader, allowance: int) -> Tensor:
-    """The next record's tensor, unless it has more elements than `allowance`."""
+    """The next record's tensor, unless its footprint is above `allowance`."""
     dtype = DTYPES[reader.number("the type", len(DTYPES) - 1)]
     dimensions = reader.number("the number of dimensions", MAX_DIMENSIONS)
     shape = [reader.number("a dimension", MAX_ELEMENTS) for _ in range(dimensions)]
     _check_shape(shape)
     count = math.prod(shape)
-    require(count <= allowance, f"the shape {shape} is too large for a file of this size")
+    fits = footprint(count, dtype) <= allowance
+    require(fits, f"the shape {shape} unpacks to more than a file of this size may")
     words = _read(reader, count, dtype.itemsize)
     require(dtype != torch.bool or words.max(initial=0) <= 1, "a boolean is neither 0 nor 1")
     tensor = torch.empty(count, dtype=dtype, device="cpu")
     tensor.view(torch.uint8).numpy()[:] = words.view(np.uint8)
     return tensor.view(shape)
+
+
+def footprint(count: int, dtype: torch.dtype) -> int:
+    """Bytes in memory. Narrow elements take as much to decode as float32 does."""
+    return count * max(dtype.itemsize, 4)
 
 
 def _check_shape(shape: list[int]) -> None:
@@ -68,14 +76,14 @@ def _codings(words: np.ndarray, highest: int) -> Iterator[tuple[int, bytes]]:
     yield RAW, flat.tobytes()
     if flat.size == 0:
         return
-    if highest >= SCALED and flat.itemsize == 4:
-        yield from ((SCALED, body) for body in _scaled(words))
+    if highest >= SCALED and flat.itemsize == 4 and (body := _scaled(words)):
+        yield SCALED, body
     if highest >= SPARSE and not flat.all():
         yield SPARSE, _sparse(words)
     if highest >= CODEBOOK and (table := _distinct(flat)) is not None:
         indices = np.searchsorted(table, flat).astype(np.uint8)
         yield CODEBOOK, number(len(table)) + _smallest(table, HALF) + symbols(indices, len(table))
-        if flat.itemsize > 1 and flat.size > 64 * len(table):
+        if flat.itemsize > 1 and flat.size > 64 * len(table):  # then the table is negligible
             return
     if highest >= HALF and flat.itemsize == 4:
         half = flat.view("<f4").astype("<f2")
@@ -103,16 +111,17 @@ def _sparse(words: np.ndarray) -> bytes:
     return number(len(rows)) + where + _smallest(words.ravel().compress(kept.ravel()), CODEBOOK)
 
 
-def _scaled(words: np.ndarray) -> Iterator[bytes]:
+def _scaled(words: np.ndarray) -> bytes | None:
     """As signs or 8-bit levels, times one scale for the tensor, each channel or each filter."""
-    for size in sorted({math.prod(words.shape[axis:]) for axis in range(3)} - {1}):
+    sizes = sorted({math.prod(words.shape[axis:]) for axis in range(3)} - {1}, reverse=True)
+    for top, size in product((1, 127), sizes):
         groups = words.reshape(-1, size)
-        for top in (1, 127):
-            # A few groups rule out most tensors.
-            if _factors(groups[:8], top) and (factors := _factors(groups, top)):
-                scales, levels = factors
-                parts = _smallest(scales, SPARSE), _smallest(levels.reshape(words.shape), SPARSE)
-                yield number(size) + b"".join(parts)
+        # A few groups rule out most tensors.
+        if (len(groups) <= 8 or _factors(groups[:8], top)) and (factors := _factors(groups, top)):
+            scales, levels = factors
+            parts = _smallest(scales, SPARSE), _smallest(levels.reshape(words.shape), SPARSE)
+            return number(size) + b"".join(parts)
+    return None
 
 
 def _factors(groups: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray] | None:

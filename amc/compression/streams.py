@@ -11,6 +11,8 @@ import numpy as np
 from amc.errors import AmcError
 
 _RAW_DEFLATE = -15
+_SHORT = 2**15
+"""Up to this length, trying every parameter takes no time to speak of."""
 
 
 def require(condition: object, fault: str) -> None:
@@ -39,7 +41,7 @@ def symbols(values: np.ndarray, alphabet: int) -> bytes:
         return b""
     most = max(group for group in range(1, 9) if alphabet**group <= 256)
     # Larger groups come nearer the entropy, but a short stream does not repay their code table.
-    groups = range(1, most + 1) if len(values) < 2**15 else [most]
+    groups = range(1, most + 1) if len(values) <= _SHORT else [most]
     found = []
     for group in groups:
         joined = np.zeros(-(-len(values) // group), np.uint8)
@@ -55,9 +57,12 @@ def positions(mask: np.ndarray) -> bytes:
     if mask.all():
         return number(0)
     gaps = np.diff(np.flatnonzero(mask), prepend=-1) - 1
+    # The last symbol only skips places, as many as its value: with a skip of 1, this is a bit mask.
+    choices = [1, 15, 63, 255]
+    if len(mask) > _SHORT:
+        choices = [1, 15] if len(mask) < 16 * len(gaps) else [15, 63, 255]
     found = []
-    # The last symbol skips as many places as its value, so an alphabet of 2 is a plain bit mask.
-    for skip in (1, 15, 63, 255) if len(gaps) < 2**15 else (1, 15):
+    for skip in choices:
         skips, rest = np.divmod(gaps, skip)
         ends = np.cumsum(skips + 1)
         steps = np.full(ends[-1] if len(ends) else 0, skip, np.uint8)
