@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 BASELINE_RATE = 0.1
 RIDGE = 1.0
@@ -26,7 +27,7 @@ class EpisodeBuffer(ReplayBuffer):
     def __init__(self, *args: Any, caution: float = 0.0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.caution = caution
-        self.returns: list[float] = []
+        self.fit: Fit | None = None
 
     def add(
         self,
@@ -41,25 +42,50 @@ class EpisodeBuffer(ReplayBuffer):
             raise RuntimeError("more episodes were played than the buffer was made for")
         super().add(obs, next_obs, action, reward, np.ones_like(done), infos)
         if done.item():
-            self.returns.append(reward.item())
-            actions = self.actions[: self.size(), 0, 0].reshape(len(self.returns), -1)
-            shares = credit(actions, np.array(self.returns)) - self.caution * actions**2
-            self.rewards[: self.size(), 0] = shares.ravel()
+            self.fit = self.fit or Fit(self.size())
+            self.fit.add(
+                self.actions[self.size() - self.fit.steps : self.size(), 0, 0], reward.item()
+            )
+
+    def _get_samples(self, batch_inds: NDArray[Any], env: Any = None) -> ReplayBufferSamples:
+        assert self.fit is not None
+        actions = self.actions[batch_inds, 0, 0]
+        shares = self.fit.credit(batch_inds % self.fit.steps, actions)
+        self.rewards[batch_inds, 0] = shares - self.caution * actions**2
+        return super()._get_samples(batch_inds, env)
 
 
-def credit(actions: NDArray[Any], returns: NDArray[Any]) -> NDArray[Any]:
-    """Each action's share of its episode's return, as (episodes, steps)."""
-    features = np.stack([actions, actions**2], -1).astype(float)
-    X, y = _less_baseline(features.reshape(len(actions), -1)), _less_baseline(returns)
-    theta = np.linalg.solve(X.T @ X + RIDGE * np.eye(X.shape[1]), X.T @ y)
-    shares = (features * theta.reshape(-1, 2)).sum(-1)
-    return (shares - shares.mean(0)) / ((y - X @ theta).std() + 1e-12)
+class Fit:
+    """Least squares from each step's action and its square to the return, both less their moving
+    averages. It keeps only sums, so an episode costs the same however many came before."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.count = steps, 0
+        self.baseline, self.total, self.residue = np.zeros((3, 2 * steps + 1))
+        self.gram = np.zeros((2 * steps + 1, 2 * steps + 1))
+
+    def add(self, actions: NDArray[Any], reward: float) -> None:
+        row = np.append(_features(actions), reward)
+        change = row - self.baseline if self.count else np.zeros_like(row)
+        self.count += 1
+        rate = max(BASELINE_RATE, 1 / self.count)
+        self.baseline = self.baseline + rate * change if self.count > 1 else row
+        self.total, self.residue = self.total + row, self.residue + change
+        self.gram += np.outer(change, change)
+        theta = np.linalg.solve(
+            self.gram[:-1, :-1] + RIDGE * np.eye(2 * self.steps), self.gram[:-1, -1]
+        )
+        misfit = np.append(-theta, 1)
+        variance = (
+            misfit @ self.gram @ misfit / self.count - (misfit @ self.residue / self.count) ** 2
+        )
+        self.theta = theta.reshape(-1, 2) / (max(variance, 0) ** 0.5 + 1e-12)
+
+    def credit(self, steps: NDArray[Any], actions: NDArray[Any]) -> NDArray[Any]:
+        """The share of the return that each action explains at its step."""
+        means = self.total[:-1].reshape(-1, 2) / self.count
+        return ((_features(actions) - means[steps]) * self.theta[steps]).sum(-1)
 
 
-def _less_baseline(values: NDArray[Any]) -> NDArray[Any]:
-    """Each value less the moving average of those before it."""
-    result, baseline = np.empty_like(values), values[0]
-    for i, value in enumerate(values):
-        result[i] = value - baseline
-        baseline = baseline + max(BASELINE_RATE, 1 / (i + 1)) * result[i]
-    return result
+def _features(actions: NDArray[Any]) -> NDArray[Any]:
+    return np.stack([actions, actions**2], -1).astype(float)
