@@ -30,7 +30,7 @@ class Outcome:
     """The env's last."""
     greedy: bool
     """Whether the episode was played without exploration."""
-    actions: Sequence[Any]
+    actions: Sequence[list[float]]
 
 
 def search(
@@ -74,8 +74,9 @@ def play_greedily(agent: BaseAlgorithm, env: Env) -> Outcome:
     observation, _ = env.reset()
     done, actions = False, []
     while not done:
-        actions.append(agent.predict(observation, deterministic=True)[0])
-        observation, reward, done, _, info = env.step(actions[-1])
+        action = agent.predict(observation, deterministic=True)[0]
+        observation, reward, done, _, info = env.step(action)
+        actions.append(action.tolist())
     env.reset()
     return Outcome(float(reward), info, True, actions)
 
@@ -84,7 +85,7 @@ def replay(outcome: Outcome, env: Env, seed: int) -> Outcome:
     """The same actions in another env."""
     env.reset(seed=seed)
     for action in outcome.actions:
-        _, reward, _, _, info = env.step(action)
+        _, reward, _, _, info = env.step(np.array(action, np.float32))
     return Outcome(float(reward), info, outcome.greedy, outcome.actions)
 
 
@@ -127,7 +128,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, done, truncated, info = self.env.step(action)
-        self.actions.append(np.copy(action))
+        self.actions.append(action.tolist())
         if done:
             self.outcomes.append(Outcome(float(reward), dict(info), False, self.actions))
             self.actions = []

@@ -13,15 +13,26 @@ from typing import TYPE_CHECKING
 import gymnasium
 
 from amc.errors import AmcError
-from amc.settings import Settings
+from amc.settings import Settings, Tuning
 
-__all__ = ["Adapter", "AmcError", "Result", "Settings", "export", "load", "prune"]
+__all__ = [
+    "Adapter",
+    "AmcError",
+    "Result",
+    "Settings",
+    "Tuning",
+    "export",
+    "finetune",
+    "load",
+    "prune",
+]
 
 # `gymnasium.make("amc:amc/ChannelPruning-v0")` imports this package and expects to find the id.
 gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")
 
 if TYPE_CHECKING:
     from amc.envs.adapters import Adapter
+    from amc.finetuning import finetune
     from amc.pipeline import prune
     from amc.result import Result
     from amc.runs import export, load
@@ -30,6 +41,7 @@ else:
         "Adapter": "amc.envs.adapters",
         "Result": "amc.result",
         "export": "amc.runs",
+        "finetune": "amc.finetuning",
         "load": "amc.runs",
         "prune": "amc.pipeline",
     }

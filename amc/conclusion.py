@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-import numpy as np
-
 from amc import wording
 from amc.cost.model import as_one
 from amc.data import Samples
@@ -12,10 +10,8 @@ from amc.drafting import Draft, Drafter
 from amc.envs.adapters import Adapter
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation
-from amc.limits import Limit
 from amc.measure import measure
 from amc.result import Result
-from amc.runtime import restore_like
 from amc.speed import Sized, time_all
 from amc.summary import Episode, Figures, Summary
 from amc.tolerance import measured_drop
@@ -49,34 +45,37 @@ def conclude(
         if quality != "divergence":  # or else the test data has nothing to score
             drop = measured_drop(drafter, drafts[0], unseen, before, after)
 
-    results = []
-    for draft, table, asked in zip(drafts, tables, settings.budgets() or [{}], strict=True):
+    results, splits = [], prepared.splits
+    everything = splits.check, splits.selection, splits.decision, splits.training
+    for draft, table, label in zip(drafts, tables, settings.labels(), strict=True):
         episodes = [
             Episode(o.info["error"], o.info["flops"], o.reward, o.info["widths"])
             for o in draft.search.outcomes
             if not o.greedy
         ]
         spent = replace(pace.plan, episodes=len(episodes), recovery_steps=draft.recovery_steps)
-        kept = _kept_channels(draft)
+        pruned = replace(draft.finished(), adapter=adapter)
         summary = Summary(
             models=table,
             metric=subject.adapter.metric,
             measured_on="test" if test else "synthetic" if spent.synthetic else "held-out",
             samples=len(unseen),
-            widths={g.name: (len(kept[g.name]), g.channels) for g in subject.graph.groups},
+            widths={g.name: (len(pruned.kept[g.name]), g.channels) for g in subject.graph.groups},
             frozen=subject.graph.frozen,
-            counts={name: count for name, count in asdict(spent).items() if count},
+            counts={"samples": sum(map(len, everything))}
+            | {k: n for k, n in asdict(spent).items() if n},
             seconds=pace.watch.seconds(),
             budget=draft.problem.limits,
             runtime=runtime,
             drop=drop,
             baselines=draft.search.baselines,
             curve={name: points for name, points in curve.items() if points},
+            split_seed=settings.seed,
         )
-        model, original = restore_like(draft.model, subject.original), subject.original
-        label, native = _label(asked, settings.max_drop), subject.costing.native
         results.append(
-            Result(model, original, adapter, settings, summary, kept, episodes, label, native)
+            Result(
+                **vars(pruned), settings=settings, summary=summary, episodes=episodes, label=label
+            )
         )
     return results
 
@@ -110,17 +109,3 @@ def _curve(draft: Draft, drafter: Drafter) -> Sized:
             widths = sensitivity(Allocation(problem.decisions, cost, budget))
             models[str(factor)] = draft.build(widths), problem.view.size
     return models
-
-
-def _label(asked: dict[str, Limit], max_drop: float | None) -> str:
-    return "-".join(kind + limit.label for kind, limit in asked.items()) or f"drop{max_drop:g}"
-
-
-def _kept_channels(draft: Draft) -> dict[str, list[int]]:
-    keep = draft.problem.evaluator.pruner.keep(draft.widths)
-    return {
-        group.name: np.flatnonzero(
-            keep[group.producer.outputs] & np.isin(group.producer.outputs, group.bundles)
-        ).tolist()
-        for group in draft.problem.subject.graph.groups
-    }

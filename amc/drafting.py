@@ -1,19 +1,35 @@
 """One model for one budget: choose its widths, build it, verify it, recover."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from amc.agents.search import Outcome
+from amc.copying import clone
 from amc.cost.model import Limits
 from amc.envs.allocation import sensitivity, uniform
 from amc.envs.preparation import ModelProblem, Prepared
 from amc.envs.problem import Policy
 from amc.pacing import Pace
+from amc.pruning.evaluator import Chunk
+from amc.pruning.kept import channels_of
 from amc.recovery import recover
-from amc.selection import Builder, build_all, carry_over, explore, finalists, race, shortlist
+from amc.result import Pruned
+from amc.runtime import restore_like
+from amc.selection import (
+    Builder,
+    build_all,
+    carry_over,
+    explore,
+    finalists,
+    race,
+    remembering,
+    shortlist,
+)
 from amc.speed import confirm_latency
 
 BASELINE_EPISODES = 3
@@ -35,11 +51,18 @@ class Draft:
     build: Builder
     """The refit that they were built by."""
     search: Search
-    recovery_steps: int
+    recovery_steps: int = 0
 
     @property
     def model(self) -> nn.Module:
         return list(self.models.values())[-1]
+
+    def finished(self) -> Pruned:
+        subject, size = self.problem.subject, self.problem.view.size
+        model = restore_like(clone(self.model), subject.original)
+        kept = channels_of(subject.graph, self.problem.evaluator.pruner.keep(self.widths))
+        small, native = list(size) if size else None, subject.costing.native
+        return Pruned(model, subject.original, subject.adapter, kept, small, native)
 
 
 class Drafter:
@@ -48,43 +71,88 @@ class Drafter:
     def __init__(self, prepared: Prepared, pace: Pace) -> None:
         self.prepared, self.pace = prepared, pace
         self.search = Search()
+        self._best: Callable[[], Draft] | None = None
 
     def draft(self, limits: Limits) -> Draft:
-        prepared, settings, watch = self.prepared, self.prepared.settings, self.pace.watch
-        subject, problem = prepared.subject, prepared.problem(limits)
+        prepared, watch = self.prepared, self.pace.watch
+        problem = remembering(prepared.problem(limits), prepared.journal)
         selection = prepared.selection
         if problem.view.size:
             selection = problem.evaluator.chunks(prepared.splits.selection)
-
-        policies = {"uniform": uniform(problem), "sensitivity": sensitivity(problem)}
+        rules = {"uniform": uniform(problem), "sensitivity": sensitivity(problem)}
         if problem.cost(problem.full) <= problem.budget:  # the smaller input is enough
-            widths, policies = problem.full, {}
-        elif settings.agent in policies:
-            widths = policies[settings.agent]
-        else:
-            entrants = finalists(problem, self._episodes(problem, policies), settings.cold_start)
-            widths = race(problem, entrants, selection, watch)
-        if "latency" in limits and not settings.timings:
-            widths = confirm_latency(problem, widths, settings, watch)
-        models, build = build_all(problem, policies | {"pruned": widths}, selection, watch)
-        for model in models.values() if problem.view.size else ():
-            prepared.temper(model, problem.view)
+            rules = {}
 
-        keep = prepared.pruner.keep(widths)
-        subject.graph.verify(subject.model, models["pruned"], keep[:-1])
-        if settings.recover:
-            models["recovered"] = recover(prepared, problem, models["pruned"], keep, self.pace)
+        draft = self._build(problem, rules, self._choose(problem, rules, selection), selection)
+        self._best = lambda: draft
+        if prepared.settings.recover:
+            keep = prepared.pruner.keep(draft.widths)
+            model, steps = recover(
+                prepared, problem, draft.model, keep, self.pace.recovery(), watch
+            )
+            draft = replace(draft, models=draft.models | {"recovered": model}, recovery_steps=steps)
         self.pace.drafts_left -= 1
-        return Draft(problem, widths, models, build, self.search, self.pace.recovery_steps)
+        return draft
 
-    def _episodes(self, problem: ModelProblem, rules: dict[str, Policy]) -> list[Outcome]:
+    def best_so_far(self) -> Callable[[Path], None] | None:
+        """What writes the latest draft or, during the first, the best of its episodes."""
+        if self._best is None:
+            return None
+        self.pace.watch.note("Saving the best model so far. Ctrl-C again skips that.")
+        return self._best().finished().write
+
+    def _choose(
+        self, problem: ModelProblem, rules: dict[str, Policy], selection: Sequence[Chunk]
+    ) -> Policy:
+        settings, watch = self.prepared.settings, self.pace.watch
+        chosen = rules.get(settings.agent) if rules else problem.full
+        carried = bool(self.search.outcomes) and not settings.cold_start
+        outcomes: list[Outcome] = []
+
+        def winner() -> Policy:
+            best = outcomes if carried else shortlist(outcomes)
+            entrants = finalists(problem, best, settings.cold_start and bool(best))
+            return race(problem, entrants, selection, watch) if chosen is None else chosen
+
+        def confirmed() -> Policy:
+            timed = "latency" in problem.limits and not settings.timings
+            return confirm_latency(problem, winner(), settings, watch) if timed else winner()
+
+        self._best = self._best or (lambda: self._build(problem, {}, winner(), selection))
+        if chosen is None and carried:
+            outcomes += carry_over(problem, shortlist(self.search.outcomes), settings.seed)
+        elif chosen is None:
+            self._search(problem, rules, outcomes)
+        return self.prepared.journal.keep(f"widths_{problem.name}", confirmed)
+
+    def _search(self, problem: ModelProblem, rules: dict[str, Policy], into: list[Outcome]) -> None:
         settings = self.prepared.settings
-        if self.search.outcomes and not settings.cold_start:
-            return carry_over(problem, shortlist(self.search.outcomes), settings.seed)
-        outcomes = explore(problem, *self.pace.search(), settings, self.pace.watch)
-        self.search = Search(outcomes)
-        for name, policy in rules.items():
+
+        def baseline(policy: Policy) -> float:
             rng = np.random.default_rng(settings.seed)
             errors = [problem.score(policy, rng).error for _ in range(BASELINE_EPISODES)]
-            self.search.baselines[name] = float(np.mean(errors))
-        return shortlist(outcomes)
+            return float(np.mean(errors))
+
+        def search() -> tuple[list[dict[str, Any]], dict[str, float]]:
+            episodes, deadline = self.pace.search()
+            episodes = self.prepared.journal.keep(f"episodes_{problem.name}", lambda: episodes)
+            into.extend(explore(problem, episodes, deadline, settings, self.pace.watch))
+            return list(map(vars, into)), {name: baseline(rule) for name, rule in rules.items()}
+
+        played, baselines = self.prepared.journal.keep(f"search_{problem.name}", search)
+        into[:] = (Outcome(**each) for each in played)
+        self.search = Search(into, baselines)
+
+    def _build(
+        self,
+        problem: ModelProblem,
+        rules: dict[str, Policy],
+        widths: Policy,
+        selection: Sequence[Chunk],
+    ) -> Draft:
+        prepared, subject = self.prepared, problem.subject
+        models, build = build_all(problem, rules | {"pruned": widths}, selection, self.pace.watch)
+        for model in models.values() if problem.view.size else ():
+            prepared.temper(model, problem.view)
+        subject.graph.verify(subject.model, models["pruned"], prepared.pruner.keep(widths)[:-1])
+        return Draft(problem, widths, models, build, self.search)

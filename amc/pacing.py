@@ -3,8 +3,9 @@
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from dataclasses import asdict
 
+from amc.artifacts.journal import Journal
 from amc.data import Samples
 from amc.data.synthetic import STEPS
 from amc.envs.subject import Subject
@@ -12,6 +13,7 @@ from amc.errors import AmcError
 from amc.plan import CHUNK, Plan, make_plan
 from amc.progress import Stopwatch
 from amc.settings import Settings
+from amc.training.loop import Schedule
 
 PREPARING_SHARE = SEARCH_SHARE = 0.3
 AGENT_SECONDS = 0.1
@@ -27,16 +29,13 @@ class Pace:
     def __init__(self, plan: Plan, settings: Settings, watch: Stopwatch) -> None:
         self.plan, self.settings, self.watch = plan, settings, watch
         self.drafts_left = len(settings.budgets()) or ATTEMPTS
-        self.recovery_steps = 0
 
     def search(self) -> tuple[int, float]:
         """How many episodes to plan for, and the `time.monotonic` at which to stop regardless."""
         return self.plan.episodes, math.inf
 
-    def recovery(self) -> Iterator[float]:
-        """The share of the recovery that is done, for each of its steps."""
-        self.recovery_steps = steps = self.plan.recovery_steps
-        return (step / steps for step in self.watch.track(range(steps), "recover"))
+    def recovery(self) -> Schedule:
+        return Schedule(steps=self.plan.recovery_steps)
 
 
 class TimedPace(Pace):
@@ -50,6 +49,7 @@ class TimedPace(Pace):
         test: Samples | None,
         settings: Settings,
         watch: Stopwatch,
+        journal: Journal,
     ) -> None:
         assert settings.time_limit is not None
         self.groups, models = len(subject.graph.groups), len(settings.budgets())
@@ -58,8 +58,8 @@ class TimedPace(Pace):
         tracing, sample = watch.phases["trace"] / views, _time_a_sample(subject, samples)
         timing = 2 * tracing + 1 + 6 * settings.batch * sample  # of one model, with its conversion
         share = PREPARING_SHARE + 0.2 * (not settings.recover) + 0.15 * (samples is None)
-        for boost in (8 / 1.2**step for step in range(48)):
-            plan = make_plan(subject.graph, samples, settings, boost)
+        plans = (make_plan(subject.graph, samples, settings, 8 / 1.2**step) for step in range(48))
+        for plan in [Plan(**kept)] if (kept := journal.get("plan")) else plans:
             # In passes of one sample through the original.
             preparing = 4 * STEPS * plan.synthetic + 2 * plan.calibration + 3 * plan.gradient
             preparing += 7 * plan.decision
@@ -75,9 +75,10 @@ class TimedPace(Pace):
             fixed, left = preparing * sample + drafts * self.drafting, self._left(self.measuring)
             if fixed <= share * left:
                 break
-        if fixed > max(share, 0.5) * left:
+        if fixed > max(share, 0.5) * left and not kept:
             needed = math.ceil(1.1 * (settings.time_limit - left + 2 * fixed))
             raise AmcError(f"the time limit is too short: this run needs {needed} s")
+        journal.put("plan", asdict(plan))
         super().__init__(plan, settings, watch)
 
     def search(self) -> tuple[int, float]:
@@ -86,17 +87,12 @@ class TimedPace(Pace):
         if self.settings.episodes:
             return plan.episodes, time.monotonic() + left
         left *= SEARCH_SHARE if self.settings.recover else 1
-        probes = self.groups * self.watch.rounds["probe"]
+        probes = self.groups * max(self.watch.rounds["probe"], 1)
         each = self.watch.phases["probe"] / probes * plan.episode / plan.probe + AGENT_SECONDS
         return int(min(max(left / each, 1), MAX_EPISODES)), time.monotonic() + left
 
-    def recovery(self) -> Iterator[float]:
-        start, length = time.monotonic(), max(self._unclaimed() / self.drafts_left, 1e-9)
-        self.recovery_steps = 0
-        for percent in self.watch.track(range(1, 101), "recover"):
-            while (done := (time.monotonic() - start) / length) < percent / 100:
-                self.recovery_steps += 1
-                yield done
+    def recovery(self) -> Schedule:
+        return Schedule(seconds=max(self._unclaimed() / self.drafts_left, 1e-9))
 
     def _unclaimed(self) -> float:
         """The time that the later drafts' fixed part and the final measuring leave."""

@@ -7,10 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from amc.artifacts.changes import weights_hash
 from amc.artifacts.folder import check_writable, free_path
+from amc.cluster import hire
 from amc.conclusion import conclude
 from amc.cost.model import Limits
 from amc.data import Samples
+from amc.data.fingerprint import fingerprint
 from amc.data.reading import read_ahead
 from amc.data.splits import Splits
 from amc.drafting import Draft, Drafter
@@ -18,6 +21,7 @@ from amc.envs.adapters import Adapter, resolve
 from amc.envs.preparation import Prepared, gather
 from amc.envs.subject import examine
 from amc.errors import AmcError
+from amc.job import Job
 from amc.pacing import Pace, TimedPace
 from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress, Stopwatch
@@ -28,7 +32,7 @@ from amc.tolerance import within_drop
 
 
 def prune(
-    model: str | nn.Module | Adapter,
+    model: str | nn.Module | Adapter | None = None,
     data: Any = None,
     *,
     test_data: Any = None,
@@ -36,6 +40,8 @@ def prune(
     input_size: int | Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
     **settings: Any,
 ) -> Any:
     """Prune a copy of `model` to a budget. The other keywords are the fields of `amc.Settings`.
@@ -43,41 +49,71 @@ def prune(
     `data` and `test_data` are each a path, a tensor of inputs, a Dataset or a DataLoader. Without
     `data`, images are synthesised from the model. `test_data` is used only for the final figures.
 
+    With `out`, the run keeps its work in that folder and is saved there. `resume` continues such a
+    run, which remembers its settings and paths but not Python objects.
+
     Returns a `Result` or, where a budget is a list, a list of them in the same order.
     """
-    checked = Settings(**settings)
-    with working(checked.seed, checked.device):
-        results = run(resolve(model, weights, input_size, mean, std), data, test_data, checked)
-    return results if any(map(is_several, settings.values())) else results[0]
+    given = {"model": model, "data": data, "test_data": test_data, "weights": weights}
+    given |= {"input_size": input_size, "mean": mean, "std": std}
+    with Job(Settings, given | settings, out, resume) as job:
+        results = run(job)
+        if job.folder:
+            job.publish({result.label: result.save for result in results}, results[0].adapter.name)
+    return results if results[1:] or any(map(is_several, settings.values())) else results[0]
 
 
 def run(
-    adapter: Adapter, data: Any, test_data: Any, settings: Settings, progress: Progress = SILENT
+    job: Job[Settings], progress: Progress = SILENT, default_folder: bool = False
 ) -> list[Result]:
+    settings, watch = job.settings, Stopwatch(progress)
     with working(settings.seed, settings.device):
-        watch = Stopwatch(progress)
         _check_tensorboard(settings.tensorboard)
-        samples = adapter.samples(data)
-        test = None if test_data is None else adapter.samples(test_data, test=True)
-        subject = examine(adapter, samples, settings, test, watch)
-        for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
-            progress.note(note)
-        if settings.time_limit is None:
-            pace = Pace(make_plan(subject.graph, samples, settings), settings, watch)
-        else:
-            pace = TimedPace(subject, samples, test, settings, watch)
+        adapter, samples, test = _open_inputs(job, watch, default_folder)
+        with hire(settings.workers, watch, settings.device) as workers:
+            subject, journal = examine(adapter, samples, settings, test, watch), job.journal
+            if settings.time_limit is None:
+                pace = Pace(make_plan(subject.graph, samples, settings), settings, watch)
+            else:
+                pace = TimedPace(subject, samples, test, settings, watch, journal)
+            if test is not None:
+                read_ahead([test], watch, "read test data")
+            splits = gather(subject, samples, pace.plan, settings.seed, watch, journal)
+            if samples is not None:
+                read_ahead(_sure_to_be_used(splits, pace.plan, settings), watch, "read data")
 
-        if test is not None:
-            read_ahead([test], watch, "read test data")
-        splits = gather(subject, samples, pace.plan, settings.seed, watch)
-        if samples is not None:
-            read_ahead(_sure_to_be_used(splits, pace.plan, settings), watch, "read data")
-        drafter = Drafter(Prepared(subject, splits, pace.plan, settings, watch), pace)
-        if settings.max_drop is None:
-            drafts = _draft_each(drafter, subject.costing.budgets)
-        else:
-            drafts = [within_drop(drafter, settings.max_drop)]
-        return conclude(adapter, drafter, drafts, test)
+            prepared = Prepared(subject, splits, pace.plan, settings, watch, journal, workers)
+            drafter = Drafter(prepared, pace)
+            with journal.on_interrupt(drafter.best_so_far):
+                if settings.max_drop is None:
+                    drafts = _draft_each(drafter, subject.costing.budgets)
+                else:
+                    drafts = [within_drop(drafter, settings.max_drop)]
+                return conclude(adapter, drafter, drafts, test)
+
+
+def _open_inputs(
+    job: Job[Settings], progress: Progress, default_folder: bool
+) -> tuple[Adapter, Samples | None, Samples | None]:
+    inputs = job.inputs
+    if inputs["model"] is None:
+        raise AmcError("name a model to prune, or a run to resume")
+    adapter = resolve(*(inputs[name] for name in ("model", "weights", "input_size", "mean", "std")))
+    if default_folder:
+        job.claim_default(f"{adapter.name}-{job.settings.labels()[0]}")
+    samples = adapter.samples(inputs["data"])
+    test = None if inputs["test_data"] is None else adapter.samples(inputs["test_data"], test=True)
+    for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
+        progress.note(note)
+    job.check(
+        {
+            "weights": lambda: weights_hash(adapter.build())[:16],
+            "preprocessing": lambda: adapter.preprocessing,
+            "data": lambda: fingerprint(inputs["data"], samples),
+            "test data": lambda: fingerprint(inputs["test_data"], test),
+        }
+    )
+    return adapter, samples, test
 
 
 def _draft_each(drafter: Drafter, budgets: list[Limits]) -> list[Draft]:

@@ -64,7 +64,7 @@ def make_plan(
     graph: ChannelGraph, data: Sized | None, settings: Settings, boost: float = 1.0
 ) -> Plan:
     """The plan for `data`; None means that it will be synthesised. `boost` scales the effort."""
-    effort, groups = boost * default_effort(graph), len(graph.groups)
+    effort, groups = boost * default_effort(graph), max(len(graph.groups), 1)
     synthetic = 0 if data else max(64, int(min(192 * effort, 1024)) // CHUNK * CHUNK)
     samples = len(data) if data else synthetic
     chunk = CHUNK * (4 if default_effort(graph) > 2.5 and samples >= 1024 else 1)

@@ -1,46 +1,40 @@
 """The short distillation that ends a run, kept only if it helps."""
 
-from typing import Any
+from collections import deque
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from amc.data.reading import passing_over_bad
 from amc.envs.preparation import ModelProblem, Prepared
-from amc.envs.scoring import output_distance
-from amc.pacing import Pace
+from amc.progress import Progress
 from amc.pruning.refit import Mask
-from amc.training.distil import distil
-
-DIVERGENCE_WEIGHT = 0.3
+from amc.training.distil import Student, Teacher
+from amc.training.loop import Recipe, Schedule, Trainer
+from amc.training.optimizer import WhitenedAdam
+from amc.training.resuming import resumably
 
 
 def recover(
-    prepared: Prepared, problem: ModelProblem, pruned: nn.Module, keep: Mask, pace: Pace
-) -> nn.Module:
-    adapter = problem.subject.adapter
+    prepared: Prepared,
+    problem: ModelProblem,
+    pruned: nn.Module,
+    keep: Mask,
+    schedule: Schedule,
+    progress: Progress,
+) -> tuple[nn.Module, int]:
+    """The better of `pruned` and a trained copy, and the steps that were taken."""
+    subject, journal = prepared.subject, prepared.journal
+    teacher = Teacher(subject.adapter, subject.model, subject.graph.layers, subject.differentiable)
+    student = Student(pruned, teacher, keep, problem.view.size)
+    optimizer = WhitenedAdam(student.model, prepared.pruner.statistics.values(), keep)
+    samples = passing_over_bad(prepared.splits.training, progress)
+    recipe = Recipe(batch=prepared.plan.chunk)
+    trainer = Trainer(student, optimizer, samples, recipe, prepared.settings.seed)
+    name = f"recover_{problem.name}"
+    deque(resumably(trainer, schedule, optimizer.tensors(), journal, name, progress), maxlen=0)
 
-    def loss(outputs: Any, reference: Any) -> Tensor:
-        if not problem.subject.differentiable:
-            return torch.zeros(())
-        divergence = adapter.divergence(outputs, reference).mean()
-        return output_distance(adapter, outputs, reference) + DIVERGENCE_WEIGHT * divergence.log1p()
-
-    pruner, schedule = problem.evaluator.pruner, pace.recovery()
-    trained = distil(
-        pruned,
-        pruner,
-        keep,
-        adapter.forward,
-        loss,
-        passing_over_bad(prepared.splits.training, pace.watch),
-        schedule,
-        prepared.settings.seed,
-        problem.evaluator.chunk,
-        problem.view.size,
-    )
-    selection = prepared.selection
+    trained, selection = student.model.requires_grad_(False), prepared.selection
     if problem.error_of(trained, selection) <= problem.error_of(pruned, selection):
-        return trained
-    pace.watch.note("Recovery did not help on samples that it had not seen, so it was undone.")
-    return pruned
+        return trained, trainer.steps
+    progress.note("Recovery did not help on samples that it had not seen, so it was undone.")
+    return pruned, trainer.steps

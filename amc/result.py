@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import nn
 
-from amc.artifacts.checkpoint import MANIFEST, to_json, write_checkpoint, write_json
+from amc.artifacts.checkpoint import to_json, write_checkpoint, write_json
 from amc.artifacts.folder import DEFAULT_PARENT, free_path, staged
-from amc.settings import Settings
+from amc.settings import Settings, Tuning
 from amc.summary import Episode, Summary
 
 if TYPE_CHECKING:
@@ -21,26 +22,40 @@ REPORT = "report.html"
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
-    """A pruned model, and how it came about."""
+class Pruned:
+    """A pruned model, with all that its checkpoint needs."""
 
     model: nn.Module = field(repr=False)
     """The original's class, with smaller tensors."""
     original: nn.Module = field(repr=False)
     adapter: Adapter = field(repr=False)
-    settings: Settings
-    summary: Summary
     kept: dict[str, list[int]] = field(repr=False)
     """The original's indices of the channels that remain, by group."""
+    resolution: list[int] | None
+    """The height and width of the model's images; None if they are the original's."""
+    original_resolution: Sequence[int] | None = field(repr=False)
+
+    def write(self, folder: Path) -> None:
+        preprocessing, resolution = self.adapter.preprocessing, None
+        if self.resolution:
+            resolution = {"original": self.original_resolution, "pruned": self.resolution}
+            if preprocessing:
+                preprocessing["input_size"] = [preprocessing["input_size"][0], *self.resolution]
+        source = self.adapter.source
+        write_checkpoint(
+            folder, self.original, self.model, source, preprocessing, self.kept, resolution
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Pruned):
+    """A pruned model, and how it came about."""
+
+    settings: Settings | Tuning
+    summary: Summary
     episodes: list[Episode] = field(repr=False)
     label: str
     """The budget in a word, such as flops50."""
-    original_resolution: tuple[int, int] | None = field(default=None, repr=False)
-
-    @property
-    def resolution(self) -> list[int] | None:
-        """The height and width of the model's images; None if they are the original's."""
-        return self.summary.final.resolution
 
     def save(self, path: str | Path | None = None, command: str | None = None) -> Path:
         """Write a run folder that `amc.load` opens, and return its path.
@@ -48,25 +63,11 @@ class Result:
         `path` must be new or empty. By default it is `checkpoints/<model>-<label>`, with a number
         added if that is taken. `command` is shown in the report as what repeats the run.
         """
-        adapter = self.adapter
         if path is None:
-            path = free_path(DEFAULT_PARENT / f"{adapter.name}-{self.label}")
+            path = free_path(DEFAULT_PARENT / f"{self.adapter.name}-{self.label}")
         path = Path(path).expanduser()
-        preprocessing, resolution = adapter.preprocessing, None
-        if self.resolution:
-            resolution = {"original": self.original_resolution, "pruned": self.resolution}
-            if preprocessing:
-                preprocessing["input_size"] = [preprocessing["input_size"][0], *self.resolution]
-        with staged(path, last=MANIFEST) as folder:
-            write_checkpoint(
-                folder,
-                self.original,
-                self.model,
-                adapter.source,
-                preprocessing,
-                self.kept,
-                resolution,
-            )
+        with staged(path) as folder:
+            self.write(folder)
             write_json(folder / "settings.json", asdict(self.settings))
             write_json(folder / "results.json", asdict(self.summary))
             log = "".join(to_json(asdict(episode)) + "\n" for episode in self.episodes)
@@ -85,6 +86,8 @@ class Result:
             return None
 
     def _call(self) -> str:
-        given = {f.name: (getattr(self.settings, f.name), f.default) for f in fields(Settings)}
+        settings = self.settings
+        given = {f.name: (getattr(settings, f.name), f.default) for f in fields(settings)}
         options = [f"{name}={value!r}" for name, (value, usual) in given.items() if value != usual]
-        return f"amc.prune({', '.join(['model', 'data', *options])})"
+        start = "amc.prune(model" if isinstance(settings, Settings) else "amc.finetune(run"
+        return f"{', '.join([start, 'data', *options])})"

@@ -11,6 +11,7 @@ from torch import nn
 
 from amc.artifacts.changes import weights_hash
 from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
+from amc.compression.packed import read_packed
 from amc.data import Samples
 from amc.data.resizing import Size, resized
 from amc.envs.adapters import Adapter, rebuild, resolve
@@ -35,12 +36,12 @@ class Evaluation:
 
 
 def load(path: str | Path, model: nn.Module | Adapter | None = None) -> nn.Module:
-    """The pruned model of the run at `path`, on the CPU and in eval mode. Nothing is downloaded.
+    """The model of the run or `.amcz` file at `path`, on the CPU and in eval mode.
 
-    A run of a named model needs nothing more. For your own class, pass an unpruned instance as
-    `model`: it is not changed, and its weights need not be trained.
+    Nothing is downloaded. A run of a named model needs nothing more. For your own class, pass
+    an unpruned instance as `model`: it is not changed, and its weights need not be trained.
     """
-    checkpoint = read_checkpoint(Path(path).expanduser())
+    checkpoint = _read(Path(path))
     adapter = _rebuild(checkpoint, pretrained=False) if model is None else resolve(model)
     return checkpoint.restore(adapter.build())
 
@@ -64,8 +65,7 @@ def evaluate(
             adapter.forward(pruned, adapter.example(small))
         check_score(adapter, pruned, small, "cpu")
         try:
-            original = run.original
-            original = _published_original(run.checkpoint, model) if original is None else original
+            original = run.adapter_of_original().build()
         except AmcError as reason:
             progress.note(f"The original is left out: {reason}")
             alone = measure(adapter, pruned, {}, small, target, progress)["original"]
@@ -106,7 +106,7 @@ def export(
         run.pruned,
         adapter.forward,
         example,
-        Path(out or path),
+        Path(out or (Path(path).with_suffix("") if Path(path).expanduser().is_file() else path)),
         [formats] if isinstance(formats, str) else formats,
         int8,
         samples and samples.map(shrink),
@@ -121,7 +121,7 @@ class SavedRun:
     def __init__(
         self, path: Path, model: str | nn.Module | Adapter | None, weights: str | Path | None
     ) -> None:
-        self.checkpoint = checkpoint = read_checkpoint(path.expanduser())
+        self.checkpoint = checkpoint = _read(path)
         self.size: Size | None = None
         if checkpoint.resolution:
             height, width = checkpoint.resolution["pruned"]
@@ -133,15 +133,34 @@ class SavedRun:
             self.adapter = resolve(model, weights, *map(saved.get, ("input_size", "mean", "std")))
         built = self.adapter.build()
         self.pruned = checkpoint.restore(built).float()
-        self.original = built if weights_hash(built) == checkpoint.original_sha256 else None
-        if weights is not None and self.original is None:
+        self._trained = weights_hash(built) == checkpoint.original_sha256
+        self._own = model is not None
+        if weights is not None and not self._trained:
             raise AmcError(f"{weights} does not hold the weights that {path} was pruned from")
+
+    def adapter_of_original(self) -> Adapter:
+        """One that builds the model as it was before pruning, with its weights."""
+        if self._trained:
+            return self.adapter
+        if self._own:
+            name = self.adapter.name
+            raise AmcError(f"{name} does not have the weights that were pruned: give --weights")
+        adapter = _rebuild(self.checkpoint, pretrained=True)
+        if weights_hash(adapter.build()) != self.checkpoint.original_sha256:
+            raise AmcError("the model's published weights are no longer those that were pruned")
+        return adapter
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
         samples = self.adapter.samples(data, test)
         for note in samples.notes if samples else ():
             progress.note(note)
         return samples
+
+
+def _read(path: Path) -> Checkpoint:
+    path = path.expanduser()
+    packed = path.is_file() or (path.suffix == ".amcz" and not path.is_dir())
+    return read_packed(path) if packed else read_checkpoint(path)
 
 
 def _has_own_inputs(adapter: Adapter) -> bool:
@@ -153,12 +172,3 @@ def _rebuild(
     checkpoint: Checkpoint, pretrained: bool, weights: str | Path | None = None
 ) -> Adapter:
     return rebuild(checkpoint.source, checkpoint.original_preprocessing, pretrained, weights)
-
-
-def _published_original(checkpoint: Checkpoint, model: str | None) -> nn.Module:
-    if model is not None:
-        raise AmcError(f"{model} does not have the weights that were pruned: give --weights")
-    original = _rebuild(checkpoint, pretrained=True).build()
-    if weights_hash(original) != checkpoint.original_sha256:
-        raise AmcError("its published weights are no longer those that were pruned")
-    return original

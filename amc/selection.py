@@ -1,9 +1,11 @@
 """Choose the widths: let the agent search, race its finalists on fresh samples, build the best."""
 
+import hashlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,10 @@ from torch import nn
 
 from amc.agents.search import Outcome, greedy_after, replay, search
 from amc.artifacts.folder import free_path
+from amc.artifacts.journal import Journal
 from amc.envs.allocation import sensitivity
-from amc.envs.preparation import ModelProblem
-from amc.envs.problem import Policy
+from amc.envs.preparation import ModelProblem, ScoredProblem
+from amc.envs.problem import Policy, Problem, Score
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.scoring import score
 from amc.envs.warm_start import AroundSensitivity
@@ -28,7 +31,7 @@ BEST_EPISODES = 6
 
 def explore(
     problem: ModelProblem, episodes: int, deadline: float, settings: Settings, progress: Progress
-) -> list[Outcome]:
+) -> Iterator[Outcome]:
     """The agent's episodes, cut short if `time.monotonic` passes `deadline`."""
     env, log = ChannelPruningEnv(problem), None
     if settings.tensorboard:
@@ -42,14 +45,31 @@ def explore(
         settings.cold_start,
         log,
     )
-    outcomes: list[Outcome] = []
+    least = 1.0
     with closing(played):
         for outcome in progress.track(played, "search", episodes + len(greedy_after(episodes))):
-            outcomes.append(outcome)
-            progress.status(f"best error {min(o.info['error'] for o in outcomes):.4f}")
+            yield outcome
+            least = min(least, outcome.info["error"])
+            progress.status(f"best error {least:.4f}")
             if time.monotonic() > deadline:
                 break
-    return outcomes
+
+
+def remembering(problem: ModelProblem, journal: Journal) -> ModelProblem:
+    """The same problem with its scores kept, so that an agent can catch up without them."""
+    name = f"scores_{problem.name}"
+    known = journal.get(name) or {}
+
+    def remembered(policy: Policy, rng: np.random.Generator) -> Score:
+        key = hashlib.sha256(f"{policy.tolist()} {rng.bit_generator.state}".encode()).hexdigest()
+        if key not in known:
+            known[key] = astuple(problem.score(policy, rng)), rng.bit_generator.state
+            if journal.due():
+                journal.put(name, known)
+        found, rng.bit_generator.state = known[key]
+        return Score(*found)
+
+    return replace(problem, score=remembered)
 
 
 def shortlist(outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -65,7 +85,7 @@ def carry_over(problem: ModelProblem, outcomes: Sequence[Outcome], seed: int) ->
     return [replay(outcome, env, seed) for outcome in outcomes]
 
 
-def finalists(problem: ModelProblem, outcomes: Sequence[Outcome], cold_start: bool) -> list[Policy]:
+def finalists(problem: Problem, outcomes: Sequence[Outcome], cold_start: bool) -> list[Policy]:
     """The policies of these episodes, and the rule that the agent started from."""
     chosen = [outcome.info["widths"] for outcome in outcomes]
     chosen += [] if cold_start else [sensitivity(problem).tolist()]
@@ -73,16 +93,17 @@ def finalists(problem: ModelProblem, outcomes: Sequence[Outcome], cold_start: bo
 
 
 def race(
-    problem: ModelProblem, policies: Sequence[Policy], chunks: Sequence[Chunk], progress: Progress
+    problem: ScoredProblem, policies: Sequence[Policy], chunks: Sequence[Chunk], progress: Progress
 ) -> Policy:
     """Successive halving: each round drops the worse half and doubles the samples."""
     adapter, rounds = problem.subject.adapter, math.ceil(math.log2(len(policies)))
     outputs: dict[int, list[object]] = {i: [] for i in range(len(policies))}
     for left in progress.track(range(rounds - 1, -1, -1), "select"):
         seen = chunks[: math.ceil(len(chunks) / 2**left)]
-        for i, known in outputs.items():
-            if fresh := seen[len(known) :]:
-                known += problem.evaluator.outputs(policies[i], fresh)
+        if fresh := seen[len(next(iter(outputs.values()))) :]:
+            trials = problem.evaluator.each((policies[i], fresh) for i in outputs)
+            for known, found in zip(outputs.values(), trials, strict=True):
+                known += found
         errors = {i: score(adapter, problem.error, y, seen).error for i, y in outputs.items()}
         outputs = {i: outputs[i] for i in sorted(errors, key=errors.__getitem__)[: 2**left]}
     return policies[next(iter(outputs))]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 from amc.errors import AmcError
 from amc.limits import UNITS, Limit
@@ -23,6 +23,8 @@ LOG_FOLDER = "checkpoints/tensorboard"
 @dataclass(frozen=True)
 class Settings:
     """The options of `amc train` and the keywords of `amc.prune`; saved with the run."""
+
+    VERB: ClassVar[str] = "train"
 
     flops: Budget = None
     """FLOPs (multiply-accumulates) to keep: 0.5, 50% or 150M. Several values give a model each.
@@ -67,20 +69,16 @@ class Settings:
     """A folder of `amc probes` that was timed on another machine, for the latency budget."""
     tensorboard: str | None = None
     """A folder to log the search under."""
+    workers: int | None = None
+    """Share calibration and scoring among this many Ray workers."""
 
     def __post_init__(self) -> None:
         self._tidy()
         self._check_budgets()
-        for option in ("episodes", "threads", "batch"):
-            if (value := getattr(self, option)) is not None and value < 1:
-                raise AmcError(f"{option} must be at least 1, not {value}")
+        _check_numbers(self, "episodes", "threads", "batch", "workers")
         side = self.resolution
         if side not in (None, "auto") and not (isinstance(side, int) and side > 0):
             raise AmcError(f"resolution is a number of pixels, such as 160, or auto, not {side}")
-        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
-            raise AmcError(f"the time limit must be above 0 seconds, not {self.time_limit}")
-        if not 0 <= self.seed < 2**32:
-            raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {self.seed}")
         _check_choice("agent", self.agent, get_args(Agent))
         _check_choice("error", self.error or "distance", get_args(Error))
         _check_choice("ranking", self.ranking, get_args(Ranking))
@@ -95,6 +93,11 @@ class Settings:
             {kind: each[i % len(each)] for kind, each in given.items() if each}
             for i in range(count)
         ]
+
+    def labels(self) -> list[str]:
+        """Each model's budget in a word, such as flops50."""
+        words = ["-".join(k + limit.label for k, limit in each.items()) for each in self.budgets()]
+        return words or [f"drop{self.max_drop:g}"]
 
     def _tidy(self) -> None:
         """Bring budgets and paths to one form, which JSON can hold."""
@@ -124,6 +127,40 @@ class Settings:
         if self.latency is None and (self.timings or self.reward == "mnasnet"):
             option = "--timings" if self.timings else "--reward mnasnet"
             raise AmcError(f"{option} needs a --latency budget")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The options of `amc finetune` and the keywords of `amc.finetune`; saved with the run."""
+
+    VERB: ClassVar[str] = "finetune"
+
+    epochs: float | None = None
+    """Passes over the data. Without this or a time limit, a count that follows from the model's
+    cost."""
+    time_limit: float | None = None
+    """Seconds for the whole command. With epochs too, whichever is reached first ends it."""
+    batch_size: int | None = None
+    """Samples a step, over all processes. By default 8 to 128, by the model's size and device."""
+    seed: int = 0
+    """The same seed gives the same model."""
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+
+    def __post_init__(self) -> None:
+        _check_numbers(self, "batch_size")
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise AmcError(f"epochs must be above 0, not {self.epochs}")
+
+
+def _check_numbers(settings: Settings | Tuning, *counts: str) -> None:
+    for option in counts:
+        if (value := getattr(settings, option)) is not None and value < 1:
+            raise AmcError(f"{option} must be at least 1, not {value}")
+    if settings.time_limit is not None and not 0 < settings.time_limit < math.inf:
+        raise AmcError(f"the time limit must be above 0 seconds, not {settings.time_limit}")
+    if not 0 <= settings.seed < 2**32:
+        raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {settings.seed}")
 
 
 def _limits(kind: str, given: Budget) -> list[Limit]:

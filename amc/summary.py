@@ -42,7 +42,8 @@ class Summary:
 
     models: dict[str, Figures]
     """By stage: original, uniform, sensitivity, pruned (the agent's), and recovered if it ran.
-    Where a smaller input alone meets the budget, "resolution" follows the original."""
+    Where a smaller input alone meets the budget, "resolution" follows the original. Fine-tuning
+    has original, pruned (the model that it was given) and finetuned."""
     metric: str
     """What `Figures.score` is: "top-1" or the adapter's name for its metric."""
     measured_on: Literal["test", "held-out", "synthetic"]
@@ -65,6 +66,8 @@ class Summary:
     """The error of uniform and sensitivity, measured as an episode's is."""
     curve: dict[str, list[Figures]] = field(default_factory=dict)
     """Accuracy against cost, by series: original, resolution, sensitivity and AMC."""
+    split_seed: int = 0
+    """The seed that decided which samples were held out."""
 
     @property
     def final(self) -> Figures:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -172,14 +172,19 @@ def write_tables() -> None:
     of_runs = accuracy, agents, paper, budgets, resources, limits
     tables = {table.__name__: table(runs) for table in of_runs}
     tables |= {table.__name__: table(read(table.__name__)) for table in (speed, reward)}
-    text = PAGE.read_text(encoding="utf-8")
+    rewrite(PAGE, tables)
+
+
+def rewrite(page: Path, tables: Mapping[str, Iterable[Iterable[object]]]) -> None:
+    """Put each table, whose first row is its head, after the comment that names it."""
+    text = page.read_text(encoding="utf-8")
     for name, table in tables.items():
         head, *body = (f"| {' | '.join(map(str, cells))} |" for cells in table)
         lines = "\n".join([head, "|" + "---|" * (head.count("|") - 1), *body])
         before, start, rest = text.partition(f"<!-- {name} -->\n")
         after = rest[rest.index("<!-- end -->") :]
         text = before + start + (lines if body else "Not measured.") + "\n" + after
-    PAGE.write_text(text, encoding="utf-8")
+    page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

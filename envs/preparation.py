@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from amc.artifacts.journal import NO_JOURNAL, Journal
+from amc.cluster import Workers
 from amc.cost.model import Limits, as_one
 from amc.data import Samples
 from amc.data.splits import Splits, split
@@ -17,18 +19,18 @@ from amc.envs.adapters import resolve
 from amc.envs.allocation import sensitivity
 from amc.envs.costing import View
 from amc.envs.probing import probe
-from amc.envs.problem import Allocation, Policy, Problem
+from amc.envs.problem import Allocation, Decision, Policy, Problem
 from amc.envs.rewards import log_flops, log_params, mnasnet
 from amc.envs.scoring import RotatingScore, default_error, score
-from amc.envs.subject import Subject, check_above_chance, examine
+from amc.envs.subject import Subject, Traced, check_above_chance, examine
 from amc.errors import AmcError
 from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress
 from amc.pruning.evaluator import Chunk, Evaluator
 from amc.pruning.pruner import Pruner
-from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
+from amc.pruning.ranking import Order, rank_by_magnitude, rank_by_surgeon
 from amc.pruning.sequential import refit_in_sequence
-from amc.pruning.statistics import calibrate
+from amc.pruning.statistics import MAX_COLUMNS, Statistics, consumers
 from amc.runtime import working
 from amc.settings import Error, Settings
 
@@ -37,19 +39,35 @@ NOISY_ERROR_FACTOR = 4
 
 
 @dataclass(frozen=True, eq=False)
-class ModelProblem(Problem):
+class ScoredProblem(Problem):
     """A problem with a real network behind it."""
+
+    subject: Traced
+    evaluator: Evaluator
+    error: Error
+
+    def error_of(self, model: nn.Module, chunks: Sequence[Chunk]) -> float:
+        outputs = [self.evaluator.forward(model, chunk.batch) for chunk in chunks]
+        return score(self.subject.adapter, self.error, outputs, chunks).error
+
+
+@dataclass(frozen=True, eq=False)
+class ModelProblem(ScoredProblem):
+    """The problem of how many channels to keep."""
 
     subject: Subject
     view: View
     """The input size that the pruned model takes."""
     limits: Limits
-    evaluator: Evaluator
-    error: Error
     renorm: Sequence[Chunk]
     """The calibration samples on which a finished model's batch norms are matched."""
     sequential: Samples
     """The calibration samples for `build_in_sequence`. There may be none."""
+
+    @property
+    def name(self) -> str:
+        """Tells it from the run's other problems."""
+        return _name(self.view, self.limits)
 
     def build(self, widths: Sequence[int] | Policy) -> nn.Module:
         """The model that these widths give: sliced, refitted and recalibrated."""
@@ -60,18 +78,24 @@ class ModelProblem(Problem):
         batch = self.sequential.batch(self.subject.device)
         return refit_in_sequence(self.evaluator.pruner, widths, self.evaluator.forward, batch)
 
-    def error_of(self, model: nn.Module, chunks: Sequence[Chunk]) -> float:
-        outputs = [self.evaluator.forward(model, chunk.batch) for chunk in chunks]
-        return score(self.subject.adapter, self.error, outputs, chunks).error
+
+def _name(view: View, limits: Limits) -> str:
+    return "_".join([*(f"{kind}{n}" for kind, n in limits.items()), *map(str, view.size or ())])
 
 
 def gather(
-    subject: Subject, samples: Samples | None, plan: Plan, seed: int, progress: Progress
+    subject: Traced,
+    samples: Samples | None,
+    plan: Plan,
+    seed: int,
+    progress: Progress,
+    journal: Journal = NO_JOURNAL,
 ) -> Splits:
     """Split the samples, making them first if there are none."""
     adapter = subject.adapter
     if samples is None:
-        samples = synthesise(subject.model, adapter, plan.synthetic, seed, progress)
+        make = partial(synthesise, subject.model, adapter, plan.synthetic, seed, progress)
+        samples = Samples.of(journal.keep("synthetic", lambda: make().batch().contiguous()))
     splits = split(samples, plan, seed)
     check_above_chance(subject, splits.training)
     return splits
@@ -81,27 +105,35 @@ class Prepared:
     """All that does not depend on the budget: the statistics, and the order of each group."""
 
     def __init__(
-        self, subject: Subject, splits: Splits, plan: Plan, settings: Settings, progress: Progress
+        self,
+        subject: Subject,
+        splits: Splits,
+        plan: Plan,
+        settings: Settings,
+        progress: Progress,
+        journal: Journal = NO_JOURNAL,
+        workers: Workers | None = None,
     ) -> None:
         self.subject, self.splits, self.plan = subject, splits, plan
         self.settings, self.progress = settings, progress
         self.error = settings.error or default_error(subject.adapter)
-        model, graph, forward = subject.model, subject.graph, subject.costing.views[0].forward
-        total = plan.calibration // plan.chunk
-        batches = progress.track(
-            splits.calibration.batches(plan.chunk, subject.device), "calibrate", total
-        )
-        with_gradients = plan.gradient // plan.chunk * subject.differentiable
-        generator = torch.Generator().manual_seed(settings.seed)
-        found = calibrate(model, graph.layers, forward, batches, total, with_gradients, generator)
+        self.journal, self.workers = journal, workers or Workers()
+        model, graph, device = subject.model, subject.graph, subject.device
+        moments = journal.keep("statistics", self._calibrate)
+        found = {
+            layer: Statistics(consumer, *(x.to(device) for x in moments[layer.weight]))
+            for layer, consumer in consumers(model, graph.layers, MAX_COLUMNS).items()
+            if layer.weight in moments
+        }
         rank = rank_by_surgeon if settings.ranking == "surgeon" else rank_by_magnitude
-        orders = [rank(model, g, found.values()) for g in progress.track(graph.groups, "rank")]
-        self.pruner = Pruner(model, graph, found, orders)
+        ranked = (rank(model, g, found.values()) for g in progress.track(graph.groups, "rank"))
+        orders = journal.keep("orders", lambda: list(map(vars, ranked)))
+        self.pruner = Pruner(model, graph, found, [Order(**order) for order in orders])
 
     def evaluator(self, view: View | None = None) -> Evaluator:
         """For candidates at that input size, by default the original's."""
         forward = (view or self.subject.adapter).forward
-        return Evaluator(self.pruner, forward, self.plan.chunk, self.plan.batch)
+        return self.workers.evaluator(self.pruner, forward, self.plan.chunk, self.plan.batch)
 
     @cached_property
     def selection(self) -> list[Chunk]:
@@ -154,11 +186,33 @@ class Prepared:
             tensor.copy_(value)
         return before
 
+    def _calibrate(self) -> dict[str, list[torch.Tensor]]:
+        subject, plan = self.subject, self.plan
+        total, batches = (
+            plan.calibration // plan.chunk,
+            self.splits.calibration.batches(plan.chunk, subject.device),
+        )
+        found = self.workers.calibrate(
+            subject.model,
+            subject.graph.layers,
+            subject.costing.views[0].forward,
+            self.progress.track(batches, "calibrate", total),
+            total,
+            plan.gradient // plan.chunk * subject.differentiable,
+            torch.Generator().manual_seed(self.settings.seed),
+        )
+        return {layer.weight: [s.mean, s.H, s.G] for layer, s in found.items()}
+
     def _probe(self, view: View, limits: Limits, chunks: Sequence[Chunk]) -> Allocation:
         cost, budget = as_one(self.subject.costing.costs(view), limits)
         chunks = chunks[: self.plan.probe // self.plan.chunk]
-        decisions = probe(self.subject, cost, budget, self.evaluator(view), chunks, self.progress)
-        return Allocation(decisions, cost, budget)
+        probing = partial(
+            probe, self.subject, cost, budget, self.evaluator(view), chunks, self.progress
+        )
+        found = self.journal.keep(
+            f"probes_{_name(view, limits)}_{len(chunks)}", lambda: list(map(vars, probing()))
+        )
+        return Allocation([Decision(**each) for each in found], cost, budget)
 
     def _best_view(self, limits: Limits) -> View:
         """The input size at which the sensitivity rule stays closest to the original."""

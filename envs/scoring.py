@@ -11,25 +11,11 @@ import torch
 from amc.envs.adapters import Adapter
 from amc.envs.problem import Policy, Score
 from amc.errors import AmcError
-from amc.pruning.distance import distance
+from amc.outputs import class_labels, output_distance
 from amc.pruning.evaluator import Chunk, Evaluator
 from amc.settings import Error
 
 ErrorFunction = Callable[[Adapter, Sequence[Any], Sequence[Chunk]], float]
-
-
-def output_distance(adapter: Adapter, outputs: Any, reference: Any) -> torch.Tensor:
-    if adapter.is_logits(reference):  # Softmax ignores a sample's mean logit.
-        outputs, reference = (x - x.mean(1, keepdim=True) for x in (outputs, reference))
-    return distance(outputs, reference)
-
-
-def class_labels(adapter: Adapter, outputs: Any, batch: Any) -> torch.Tensor | None:
-    """The batch's labels, if they can be indices of the outputs' classes."""
-    labels = adapter.labels(batch)
-    if labels is None or not adapter.is_logits(outputs):
-        return None
-    return labels if 0 <= labels.min() <= labels.max() < outputs.shape[1] else None
 
 
 def _distance(adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
@@ -105,13 +91,12 @@ class RotatingScore:
         anchor: Policy,
     ) -> None:
         self.adapter, self.error, self.evaluator, self.sets = adapter, error, evaluator, sets
-        errors = np.array([self._raw(anchor, chunks).error for chunks in sets])
+        found = zip(evaluator.each((anchor, chunks) for chunks in sets), sets, strict=True)
+        errors = np.array([score(adapter, error, y, chunks).error for y, chunks in found])
         self.difficulties = errors - errors.mean()
 
     def __call__(self, policy: Policy, rng: np.random.Generator) -> Score:
         drawn = int(rng.integers(len(self.sets)))
-        raw = self._raw(policy, self.sets[drawn])
+        chunks = self.sets[drawn]
+        raw = score(self.adapter, self.error, self.evaluator.outputs(policy, chunks), chunks)
         return Score(float(np.clip(raw.error - self.difficulties[drawn], 0, 1)), raw.accuracy)
-
-    def _raw(self, policy: Policy, chunks: Sequence[Chunk]) -> Score:
-        return score(self.adapter, self.error, self.evaluator.outputs(policy, chunks), chunks)

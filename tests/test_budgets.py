@@ -14,7 +14,7 @@ from networks import classifier, conv_bn
 from onnxruntime import InferenceSession
 from oracle import fit_statistics, simulate
 from PIL import Image
-from test_pipeline import flops_of, prune, same_weights, short_plans  # noqa: F401
+from test_pipeline import flops_of, prune, run_with, same_weights, short_plans  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -185,7 +185,7 @@ def test_several_budgets_share_one_calibration_and_one_search(tiny_net, images, 
     phases, progress = [], Progress()
     progress.track = lambda items, phase, total=None: phases.append(phase) or iter(items)
     settings = amc.Settings(flops=[0.7, 0.2, 0.4], episodes=4, recover=False, device="cpu")
-    results = amc.pipeline.run(resolve(tiny_net), images, None, settings, progress)
+    results = run_with(progress, tiny_net, images, settings)
     assert phases.count("calibrate") == phases.count("search") == 1
     for result, budget in zip(results, (0.7, 0.2, 0.4), strict=True):
         assert 0.7 * budget < flops_of(result.model, images) / flops_of(tiny_net, images) <= budget

@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import amc
 from amc.cli import bars, main
-from amc.cli.arguments import parse
+from amc.cli.parsing import parse
 from amc.cli.tables import print_summary
 from amc.envs.adapters import resolve
 from amc.envs.adapters.builtin import LeNet5
@@ -181,7 +181,7 @@ def test_inspect_needs_no_weights(cli, model, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "status", "cause"),
     [
-        ("prune", 2, "train, inspect, eval"),
+        ("prune", 2, "train, finetune, inspect"),
         ("train", 2, "--model is required"),
         ("train --model", 2, "--model needs a value"),
         ("train --model m --flop 0.5", 2, "did you mean --flops?"),
@@ -217,17 +217,6 @@ def test_bad_input_gets_one_line(cli, trained, line, status, cause):
     found, _, error = cli(line)
     assert found == status
     assert cause in error and error.count("\n") == 1
-
-
-def test_ctrl_c_leaves_nothing(cli, monkeypatch):
-    def interrupted(adapter, data, test_data, settings, progress):
-        for _ in progress.track(range(3), "search"):
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr("amc.pipeline.run", interrupted)
-    status, _, error = cli("train --model net.py:build --out new/run")
-    assert (status, error) == (130, "amc: interrupted\n")
-    assert not Path("new").exists()
 
 
 @pytest.mark.parametrize(

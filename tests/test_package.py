@@ -22,6 +22,7 @@ LEVELS = [
     {"__main__", "train"},
     {"cli"},
     {"__init__"},
+    {"finetuning"},
     {"pipeline", "runs", "inspection"},
     {"conclusion"},
     {"tolerance"},

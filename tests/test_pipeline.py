@@ -7,6 +7,7 @@ import random
 import re
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from amc import pacing, pipeline, recovery, speed
 from amc.data import Samples
 from amc.data.splits import split
 from amc.graph import trace
+from amc.job import Job
 from amc.latency import time_together
 from amc.plan import make_plan
 
@@ -47,6 +49,11 @@ def images(tiny_images):
 
 def prune(model, data, **options):
     return amc.prune(model, data, **{"agent": "sensitivity", "device": "cpu"} | options)
+
+
+def run_with(progress, model, data, settings):
+    with Job(amc.Settings, {"model": model, "data": data, **vars(settings)}) as job:
+        return pipeline.run(job, progress)
 
 
 def flops_of(model, *inputs):
@@ -106,12 +113,8 @@ def test_kept_names_the_originals_channels(tiny_net, images):
 
 
 def test_a_recovery_that_harms_is_undone(tiny_net, images, monkeypatch):
-    def ruin(pruned, *_):
-        ruined = copy.deepcopy(pruned)
-        ruined[-1].weight.neg_()
-        return ruined
-
-    monkeypatch.setattr(recovery, "distil", ruin)
+    ruinous = partial(recovery.Recipe, rate=30, tolerated_rise=float("inf"))
+    monkeypatch.setattr(recovery, "Recipe", ruinous)
     assert same_weights(*(prune(tiny_net, images, recover=r).model for r in (True, False)))
 
 

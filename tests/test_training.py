@@ -11,7 +11,8 @@ from amc.data import Samples
 from amc.envs.allocation import sensitivity
 from amc.envs.preparation import prepare_for_env
 from amc.training.augment import augment
-from amc.training.distil import distil
+from amc.training.distil import Student, Teacher
+from amc.training.loop import Recipe, Schedule, Trainer
 from amc.training.optimizer import WhitenedAdam
 
 
@@ -86,18 +87,20 @@ def test_the_optimiser_converges_at_one_rate_whatever_the_scale_of_the_inputs():
     torch.testing.assert_close(small / small[0], large / large[0], rtol=0, atol=0.01)
 
 
-def distilled(model, inputs, steps):
+def distilled(model, inputs, steps, **recipe):
     """The pruned model, and a trained copy."""
     problem = prepare_for_env(model, inputs, flops=0.3, device="cpu")
     pruner, widths = problem.evaluator.pruner, sensitivity(problem)
-    pruned, forward = problem.build(widths), problem.subject.adapter.forward
+    pruned, subject = problem.build(widths), problem.subject
     before = copy.deepcopy([pruner.model.state_dict(), pruned.state_dict()])
-    schedule = [step / steps for step in range(steps)]
     keep, samples = pruner.keep(widths), Samples.of(inputs)
-    trained = distil(pruned, pruner, keep, forward, F.mse_loss, samples, schedule, 0)
+    student = Student(pruned, Teacher(subject.adapter, subject.model, subject.graph.layers), keep)
+    optimizer = WhitenedAdam(student.model, pruner.statistics.values(), keep)
+    shares = Trainer(student, optimizer, samples, Recipe(**recipe), 0).run(Schedule(steps))
+    assert list(shares) == [step / steps for step in range(1, steps + 1)]
     after = [pruner.model.state_dict(), pruned.state_dict()]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
-    return pruned, trained
+    return pruned, student.model
 
 
 def test_distillation_follows_the_original_better_on_unseen_images(tiny_net, tiny_images):
@@ -107,12 +110,10 @@ def test_distillation_follows_the_original_better_on_unseen_images(tiny_net, tin
     assert after < 0.8 * before
 
 
-def test_a_rate_that_is_too_high_backs_off(tiny_net, tiny_images, monkeypatch):
+def test_a_rate_that_is_too_high_backs_off(tiny_net, tiny_images):
     seen, unseen = tiny_images.split(128)
-    monkeypatch.setattr("amc.training.distil.RATE", 0.3)
-    watched = distilled(tiny_net, seen, 70)[1]
-    monkeypatch.setattr("amc.training.distil.TRIAL_STEPS", ())
-    blind = distilled(tiny_net, seen, 70)[1]
+    watched = distilled(tiny_net, seen, 70, rate=0.3)[1]
+    blind = distilled(tiny_net, seen, 70, rate=0.3, tolerated_rise=float("inf"))[1]
     assert F.mse_loss(watched(unseen), tiny_net(unseen)) < F.mse_loss(
         blind(unseen), tiny_net(unseen)
     )

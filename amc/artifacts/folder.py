@@ -10,18 +10,22 @@ from pathlib import Path
 from amc.errors import AmcError
 
 DEFAULT_PARENT = Path("checkpoints")
+MANIFEST = "manifest.json"
+"""A run folder counts as whole once it has this file, which therefore comes last."""
+UNFINISHED = "unfinished"
+"""The subfolder that holds a run's work until the run is saved."""
 
 
 def free_path(path: Path) -> Path:
     """`path`, or if that is taken the first free one of `path-2`, `path-3` and so on."""
     numbered = (Path(f"{path}-{number}") for number in itertools.count(2))
-    with _writing(path):
+    with writing(path):
         return next(free for free in itertools.chain([path], numbered) if not _taken(free))
 
 
 def check_writable(path: Path) -> None:
     """Raise unless a run can be saved as `path`, by rehearsing it. Nothing is left behind."""
-    with _writing(path):
+    with writing(path):
         _refuse_taken(path)
         target = Path(os.path.realpath(path))
         existing = next(folder for folder in (target, *target.parents) if folder.exists())
@@ -29,14 +33,20 @@ def check_writable(path: Path) -> None:
             (rehearsal / target.relative_to(existing)).mkdir(parents=True, exist_ok=True)
 
 
+def best_so_far(run: Path) -> Path | None:
+    """The folder of the model that Ctrl-C last left in an unfinished run."""
+    found = (run / UNFINISHED).glob("best-[0-9]*")
+    return max(found, key=lambda path: (len(path.name), path.name), default=None)
+
+
 @contextmanager
-def staged(path: Path, last: str) -> Iterator[Path]:
+def staged(path: Path) -> Iterator[Path]:
     """A temporary folder that becomes `path` if the block succeeds.
 
     An empty folder that exists may be a mount point or someone's working directory, and cannot be
-    replaced. Files are moved into it instead, ending with the one named `last`.
+    replaced. Files are moved into it instead.
     """
-    with _writing(path):
+    with writing(path):
         _refuse_taken(path)
         target = Path(os.path.realpath(path))
         inside = target.exists()
@@ -46,13 +56,36 @@ def staged(path: Path, last: str) -> Iterator[Path]:
             stage = Path(temporary, "run")  # unlike its parent, it gets the usual permissions
             stage.mkdir()
             yield stage
+            for file in filter(Path.is_file, stage.iterdir()):
+                _flush(file)
             if not inside:
                 stage.rename(target)  # fails if another run has got there first
             elif [entry.name for entry in target.iterdir()] != [stage.parent.name]:
                 raise AmcError(f"cannot save to {path}: something else is writing there")
             else:
-                for file in sorted(stage.iterdir(), key=lambda file: file.name == last):
-                    file.rename(target / file.name)
+                move_into(stage, target)
+
+
+def move_into(source: Path, target: Path) -> None:
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == MANIFEST):
+        entry.replace(target / entry.name)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """After any crash, `path` holds either what it did or all of `content`."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            partial.write_bytes(content)
+            _flush(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _taken(path: Path) -> bool:
@@ -65,7 +98,7 @@ def _refuse_taken(path: Path) -> None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

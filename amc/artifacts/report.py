@@ -15,6 +15,7 @@ STAGES = {
     "uniform": "the same fraction of every layer",
     "sensitivity": "widths by each layer's sensitivity",
     "recovered": "pruned, then distilled",
+    "finetuned": "distilled for longer",
 }
 
 

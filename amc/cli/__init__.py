@@ -3,21 +3,34 @@
 import sys
 from collections.abc import Sequence
 
-from amc.cli.arguments import UsageError, parse
+from amc.cli.arguments import Finetune, Train
+from amc.cli.jobs import job_of, next_steps
+from amc.cli.parsing import UsageError, parse
 from amc.errors import AmcError
+from amc.job import Finished
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    argv, job = sys.argv[1:] if argv is None else argv, None
     try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
-        from amc.cli.commands import execute  # PyTorch: `--help` and typos do not wait for it
+        arguments = parse(argv)
+        # The commands import PyTorch: `--help`, typos and claiming the run do not wait for it.
+        if isinstance(arguments, Train | Finetune):
+            with (job := job_of(arguments, argv)):
+                from amc.cli.commands import work
 
-        execute(arguments)
+                work(arguments, job)
+        else:
+            from amc.cli.commands import execute
+
+            execute(arguments)
+    except Finished as finished:
+        print(finished)
     except AmcError as error:
         print("amc: error:", *str(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print("amc: interrupted", file=sys.stderr)
+        print("amc: interrupted", *(next_steps(job) if job else ()), sep="\n", file=sys.stderr)
         return 130
     return 0

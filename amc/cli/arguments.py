@@ -1,22 +1,15 @@
 """The commands' options. A field's docstring is its help. Nothing here imports PyTorch."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
-from difflib import get_close_matches
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
-from tyro import _errors as events
 from tyro.constructors import PrimitiveConstructorSpec
 
-from amc.errors import AmcError
-from amc.settings import LOG_FOLDER, RuntimeName, Settings
-
-
-class UsageError(AmcError):
-    """The command line itself is wrong."""
+from amc.settings import LOG_FOLDER, RuntimeName, Settings, Tuning
 
 
 def seconds(text: str) -> float:
@@ -43,6 +36,7 @@ _Duration = Annotated[Any, _read_by(lambda words: seconds(words[0]), "TIME")]
 _Budget = Annotated[Any, _read_by(tuple, "BUDGET ...", "*")]
 _Side = Annotated[Any, _read_by(lambda w: int(w[0]) if w[0].isdecimal() else w[0], "N | auto")]
 _LogFolder = Annotated[Any, _read_by(_log_folder, "[DIR]", "*")]
+_Run = Annotated[Path | None, tyro.conf.arg(metavar="RUN")]
 _PerChannel = Annotated[tuple[float, ...] | None, tyro.conf.arg(metavar="FLOAT ...")]
 
 
@@ -90,12 +84,16 @@ class _OnModel:
 class Train(_OnModel):
     """Prune a model to a budget and save the run."""
 
+    model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None  # type: ignore[assignment]
+    """mobilenetv2, resnet18, timm:NAME, torchvision:NAME, or file.py:NAME (factory or adapter)."""
     data: Path | None = None
     """A folder of images or an .npz. Without it, images are synthesised from the model."""
     test_data: Path | None = None
     """Used only for the final figures."""
     out: Path | None = None
     """A new or empty folder for the run. By default, checkpoints/<model>-<budget>."""
+    resume: _Run = None
+    """Continue this unfinished run. It needs no other option, except --model for your own file."""
     settings: Options = field(default_factory=Options)
 
 
@@ -139,6 +137,31 @@ class _OnRun:
     """The original's weights, as they were given to train."""
 
 
+@dataclass(frozen=True)
+class TuningOptions(Tuning):
+    """How long to train."""
+
+    time_limit: _Duration = None
+    """Fit the whole command into this time: 90, 90s, 20m or 1h."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(_OnRun):
+    """Win back accuracy by training a saved run for longer, and save that as a new run."""
+
+    run: Annotated[_Run, tyro.conf.Positional] = None  # type: ignore[assignment]
+    """The run's folder."""
+    data: Path | None = None
+    """A folder of images or an .npz. Labels are used if it has them."""
+    test_data: Path | None = None
+    """Used only for the final figures."""
+    out: Path | None = None
+    """A new or empty folder for the new run. By default, checkpoints/<RUN>-finetuned."""
+    resume: _Run = None
+    """Continue this unfinished run. It needs no other option, except --model for your own file."""
+    settings: TuningOptions = field(default_factory=TuningOptions)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Eval(_OnRun):
     """Measure a saved run on data, beside its original where that is at hand."""
@@ -163,71 +186,12 @@ class Export(_OnRun):
     """The folder to write to. By default, the run's."""
 
 
-Command = Train | Inspect | Probes | Eval | Export
-_COMMANDS: dict[str, Any] = {
+Command = Train | Finetune | Inspect | Probes | Eval | Export
+COMMANDS: dict[str, Any] = {
     "train": Train,
+    "finetune": Finetune,
     "inspect": Inspect,
     "eval": Eval,
     "export": Export,
     "probes": Probes,
 }
-
-
-def as_words(options: Any) -> list[str]:
-    """The command line that gives these options, less `--out`, which can be used only once."""
-    words = []
-    for option in fields(options):
-        flag, value = option.name.replace("_", "-"), getattr(options, option.name)
-        if is_dataclass(value):
-            words += as_words(value)
-        elif value == option.default or flag == "out":
-            continue
-        elif isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            words += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
-    return words
-
-
-def parse(argv: Sequence[str]) -> Command:
-    """Raise `UsageError` for a bad command line; print help and exit for `--help` or nothing."""
-    if argv and argv[0] not in (*_COMMANDS, "-h", "--help"):
-        raise UsageError(f"the command is one of {', '.join(_COMMANDS)}, not {argv[0]!r}")
-    with events.on_parse_error(_complain):
-        return tyro.extras.subcommand_cli_from_dict(
-            _COMMANDS,
-            prog="amc",
-            description="Prune a trained PyTorch network to a FLOPs, size or latency budget.",
-            args=argv or ["--help"],
-            config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
-        )
-
-
-def _complain(event: events.ParseErrorEvent) -> None:
-    """One line in place of tyro's box."""
-    match event:
-        case (
-            events.MissingArgs(unrecognized_tokens=[token, *_])
-            | events.UnrecognizedArgs(tokens=[token, *_])
-        ):
-            message = f"unknown argument {token}{_suggestion(token)}"
-        case events.MissingArgs(missing_arguments=[missing, *_]):
-            message = f"{missing.arg.display_name()} is required"
-        case events.InvalidChoice(argument=argument, value=value, choices=choices):
-            message = f"{argument.display_name()} is one of {', '.join(choices)}, not {value!r}"
-        case events.BadValue(argument=argument):
-            message = f"{argument.display_name()} needs a value"
-        case events.InstantiationFailure(argument=None, message=message):
-            pass
-        case events.InstantiationFailure(argument=argument, message=reason) if argument:
-            message = f"{argument.display_name()}: {reason.splitlines()[0].rstrip('.')}"
-        case _:
-            return
-    raise UsageError(message)
-
-
-def _suggestion(token: str) -> str:
-    names = [option.name for owner in (Train, Export, Options, Images) for option in fields(owner)]
-    flag = token.partition("=")[0]
-    close = get_close_matches(flag, [f"--{name.replace('_', '-')}" for name in names], 1, 0.75)
-    return f"; did you mean {close[0]}?" if close and close != [flag] else "; see --help"

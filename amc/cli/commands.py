@@ -2,34 +2,31 @@
 
 import os
 import shlex
-import shutil
-import sys
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 from rich.console import Console
 
 from amc import wording
-from amc.artifacts.folder import DEFAULT_PARENT, check_writable, free_path
-from amc.cli.arguments import Command, Eval, Export, Inspect, Probes, Train, as_words
+from amc.artifacts.folder import check_writable
+from amc.cli.arguments import Command, Eval, Export, Finetune, Inspect, Probes, Train
 from amc.cli.bars import Bars
+from amc.cli.jobs import command_of, own_model, typed
 from amc.cli.tables import print_curve, print_figures, print_inspection, print_summary
-from amc.envs.adapters import resolve
+from amc.finetuning import tune
 from amc.inspection import architecture, inspect, probes
+from amc.job import Job
 from amc.latency import Runtime
 from amc.result import REPORT
 from amc.runs import evaluate, export
 from amc.runtime import pick_device
+from amc.training.team import joined
 
 
 def execute(command: Command) -> None:
-    # A notebook's backend may not be installed here, and the report needs none.
-    os.environ.pop("MPLBACKEND", None)
-    # Names and paths are the user's text, in which brackets and colons mean nothing.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _console()
     match command:
-        case Train():
-            _train(command, console)
         case Inspect():
             _inspect(command, console)
         case Probes():
@@ -40,37 +37,45 @@ def execute(command: Command) -> None:
             _export(command, console)
 
 
-def _train(args: Train, console: Console) -> None:
-    out = args.out and args.out.expanduser()
-    check_writable(out or free_path(DEFAULT_PARENT / "run"))
-    adapter = resolve(args.model, args.weights, **asdict(args.images))
-    from amc.pipeline import run  # the other commands need not wait for stable-baselines3
-
+def work(args: Train | Finetune, job: Job[Any]) -> None:
+    """The commands that make a run."""
+    console = _console(quiet=not job.leader)
     with Bars(console) as progress:
-        results = run(adapter, args.data, args.test_data, args.settings, progress)
-    several, repeat = len(results) > 1, shlex.join(["amc", "train", *as_words(args)])
-    # Should `out` have been taken in the meantime, a numbered name saves the work.
-    paths = [r.save(out and free_path(out / r.label if several else out), repeat) for r in results]
+        if isinstance(args, Train):
+            from amc.pipeline import run  # the other commands need not wait for stable-baselines3
 
-    own_class = ".py:" in args.model
-    model = ", model=<your unpruned model>" if own_class else ""
+            results = run(job, progress, default_folder=True)
+        else:
+            with joined() as team:
+                results = list(filter(None, [tune(job, team, progress, default_folder=True)]))
+    if not results:
+        return
+    savers = {r.label: partial(r.save, command=command_of(args, job)) for r in results}
+    paths = job.publish(savers, results[0].adapter.name)
+
+    model = ", model=<your unpruned model>" if own_model(job) else ""
     for result, saved in zip(results, paths, strict=True):
         print_summary(console, result.summary)
         console.print(f"\nSaved. In Python: amc.load({str(saved)!r}{model})", soft_wrap=True)
         if (saved / REPORT).exists():
             console.print(f"Report: {saved / REPORT}", soft_wrap=True)
-    if several:
+    if results[1:]:
         print_curve(console, {result.label: result.summary for result in results})
 
-    given = ["--model", args.model] if own_class else []
-    words = [*_program(), "export", str(saved), *given]
-    words += ["--data", str(args.data)] if args.data and adapter.preprocessing is None else []
-    console.print(f"Ship: {shlex.join(words)}", soft_wrap=True)
-    words = [*_program(), "eval", str(saved)]
-    if args.test_data or args.data or "synthetic" in result.summary.counts:
-        words += ["--data", str(args.test_data or "path/to/test-images")]
-    words += [*given, "--weights", str(args.weights)] if args.weights else given
-    console.print(f"Next: {shlex.join(words)}", soft_wrap=True)
+    data, test, weights = (job.inputs[name] for name in ("data", "test_data", "weights"))
+    words = ["--data", str(data)] if data and result.adapter.preprocessing is None else []
+    console.print(f"Ship: {typed('export', str(saved), *own_model(job), *words)}", soft_wrap=True)
+    needs_data = test or data or "synthetic" in result.summary.counts
+    words = ["--data", str(test or "path/to/test-images")] if needs_data else []
+    words += [*own_model(job), *(["--weights", str(weights)] if weights else [])]
+    console.print(f"Next: {typed('eval', str(saved), *words)}", soft_wrap=True)
+
+
+def _console(quiet: bool = False) -> Console:
+    # A notebook's backend may not be installed here, and the report needs none.
+    os.environ.pop("MPLBACKEND", None)
+    # Names and paths are the user's text, in which brackets and colons mean nothing.
+    return Console(markup=False, emoji=False, highlight=False, quiet=quiet)
 
 
 def _inspect(args: Inspect, console: Console) -> None:
@@ -111,14 +116,3 @@ def _eval(args: Eval, console: Console) -> None:
     unscored = found.models["pruned"].score is None
     lack = f" They have no labels that give {found.metric}." if unscored else ""
     console.print(f"Measured on {found.samples:,} samples.{lack}")
-
-
-def _program() -> list[str]:
-    """How to call this installation, whose environment `make demo` does not activate."""
-    python = Path(sys.executable)
-    script = shutil.which("amc")
-    if script and Path(script).parent == python.parent:
-        return ["amc"]
-    if Path.cwd() in python.parents[1:]:
-        python = python.relative_to(Path.cwd())
-    return [str(python), "-m", "amc"]

@@ -38,7 +38,7 @@ def write_probes(
     if runtime.name != "onnx":
         raise AmcError("probes are ONNX files: time PyTorch on the machine that runs amc")
     manifest, batch = _manifest(runtime, graph), runtime.batch_of(example)
-    with staged(Path(folder), last=MANIFEST) as stage:
+    with staged(Path(folder)) as stage:
         for file, widths in progress.track(manifest["files"].items(), "export"):
             (stage / file).write_bytes(to_onnx(build(graph, model, widths), forward, batch))
         (stage / SCRIPT).write_bytes((resources.files("amc.latency") / SCRIPT).read_bytes())

@@ -1,13 +1,21 @@
 """The measure of difference that the search and the recovery minimise."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+Pool = Callable[[Tensor], Tensor]
+"""Averages a tensor over the processes that share a batch."""
 
-def distance(outputs: Any, reference: Any) -> Tensor:
+
+def alone(values: Tensor) -> Tensor:
+    return values
+
+
+def distance(outputs: Any, reference: Any, pool: Pool = alone) -> Tensor:
     """`|a - b|² / (|a|² + |b|²)` around the reference's mean, averaged over the float tensors.
 
     It is 0 for equal tensors and about 1 for unrelated ones. At equal spread it is one minus their
@@ -15,10 +23,14 @@ def distance(outputs: Any, reference: Any) -> Tensor:
     silences the activations that follow; unlike KL divergence it counts every output, so a few
     samples are enough to rank models.
     """
-    distances = []
-    for a, b in zip(tree_leaves(outputs), tree_leaves(reference), strict=True):
-        if isinstance(b, Tensor) and b.is_floating_point() and b.numel():
-            error, b = (a - b).flatten(), (b - b.mean()).flatten()
-            squared = error.dot(error)
-            distances.append(squared / (squared + 2 * (error + b).dot(b) + 1e-20))
-    return torch.stack(distances).mean()
+    pairs = [
+        (a, b)
+        for a, b in zip(tree_leaves(outputs), tree_leaves(reference), strict=True)
+        if isinstance(b, Tensor) and b.is_floating_point() and b.numel()
+    ]
+    sums = []
+    for (a, b), mean in zip(pairs, pool(torch.stack([b.mean() for _, b in pairs])), strict=True):
+        error, b = (a - b).flatten(), (b - mean).flatten()
+        sums.append(torch.stack([error.dot(error), (error + b).dot(b)]))
+    squared, shared = pool(torch.stack(sums, 1))
+    return (squared / (squared + 2 * shared + 1e-20)).mean()

@@ -1,81 +1,137 @@
-"""Recovery: train the pruned model to follow the original, inside as well as at its outputs."""
+"""What a student is asked to do: follow its teacher, inside as well as at the outputs."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import CheckpointError
 
 from amc.copying import clone
-from amc.data import Samples
-from amc.data.resizing import Size, output_shapes, resized
-from amc.plan import CHUNK
-from amc.pruning.distance import distance
+from amc.data.resizing import Size, resized
+from amc.graph.channels import Layer
+from amc.outputs import class_labels, output_distance
+from amc.pruning.distance import Pool, distance
 from amc.pruning.folding import Folded
-from amc.pruning.pruner import Pruner
 from amc.pruning.refit import Mask
 from amc.pruning.renorm import lines
-from amc.pruning.statistics import Forward
 from amc.pruning.tap import Call, Tap
 from amc.runtime import set_format
-from amc.training.augment import augment
-from amc.training.optimizer import WhitenedAdam
+from amc.training.augment import partners
 
-RATE = 5e-3
-WARM_UP_STEPS = 10
-TRIAL_STEPS, TOLERATED_RISE, BACK_OFF = (10, 20, 30, 40, 60), 1.06, 0.65
-"""A deep or lightly pruned model has less to gain than the steps' noise costs it. So the rate backs
-off while the error on one fixed batch stands above where it started."""
-FEATURE_WEIGHT = 20.0
-MAX_VECTOR_WEIGHTS = 2**19
-"""A larger layer that sees one vector a sample is not trained: it is slow, and overfits."""
-SMALL_UNTIL = 0.9
-"""The last part of the schedule runs at full size, so that the model settles on that."""
+if TYPE_CHECKING:
+    from amc.envs.adapters import Adapter
 
 
-@torch.enable_grad()
-def distil(
-    pruned: nn.Module,
-    pruner: Pruner,
-    keep: Mask,
-    forward: Forward,
-    output_loss: Callable[[Any, Any], Tensor],
-    samples: Samples,
-    schedule: Iterable[float],
-    seed: int,
-    size: int = CHUNK,
-    resolution: Size | None = None,
-) -> nn.Module:
-    """A trained copy of `pruned`. `schedule` gives, for each step, the share that is done.
+@dataclass(frozen=True)
+class Weights:
+    """Of the terms of the loss."""
+
+    distance: float = 1.0
+    divergence: float = 0.3
+    features: float = 20.0
+    labels: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Teacher:
+    adapter: Adapter
+    model: nn.Module
+    layers: Sequence[Layer]
+    differentiable: bool = True
+    """Whether gradients come back from the outputs. If not, only the features teach."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """A batch, and what the teacher makes of it."""
+
+    batch: Any
+    reference: Any
+    features: list[Tensor]
+    share: Tensor | None
+    """How much of each image is its own, if they were mixed."""
+
+
+class Student(nn.Module):
+    """`model` is a trainable copy of the given one, which has the teacher's channels in `keep`.
 
     Both models stay in eval mode: batches are too small for batch norm's own statistics. With
-    `resolution`, the copy gets images of that size, and follows the outputs for full-size ones.
+    `resolution`, the student gets images of that size, and follows the outputs for full-size ones.
     """
-    student, teacher = clone(pruned).requires_grad_(), pruner.model
-    device = next(student.parameters()).device
-    # torch 2.14 corrupts the heap in the backward of a strided 1×1 convolution on the CPU, when it
-    # is channels-last and has fewer inputs than a vector register holds.
-    plain = device.type == "cpu" and any(
-        x.kernel == 1 < x.stride and student.get_parameter(x.weight).shape[1] < 16
-        for x in pruner.graph.layers
-    )
-    if plain:
-        set_format(student, torch.contiguous_format)
-    for layer in pruner.statistics:
-        if layer.size == (1, 1) and layer.flops > MAX_VECTOR_WEIGHTS:
-            student.get_parameter(layer.weight).requires_grad_(False)
-    optimizer = WhitenedAdam(student, pruner.statistics.values(), keep)
-    # What a widening layer reads is a narrow summary, such as a residual stream: cheap to compare.
-    layers = [x for x in pruner.statistics if len(x.inputs) <= len(x.outputs)]
-    layers += list(pruner.statistics)[-1:]
-    kept = {x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=device) for x in layers}
-    folded = {model: Folded(model, pruner.graph.layers) for model in (student, teacher)}
 
-    def run(model: nn.Module, batch: Any) -> tuple[Any, list[Tensor]]:
+    def __init__(
+        self,
+        model: nn.Module,
+        teacher: Teacher,
+        keep: Mask | None = None,
+        resolution: Size | None = None,
+    ) -> None:
+        super().__init__()
+        self.model, self.teacher, self.resolution = (
+            clone(model).requires_grad_(),
+            teacher,
+            resolution,
+        )
+        self.device = next(model.parameters()).device
+        self.precision: torch.dtype | None = None
+        """What both models compute in, if not float32."""
+        # torch 2.14 corrupts the heap in the backward of a strided 1×1 convolution on the CPU, when
+        # it is channels-last and has fewer inputs than a vector register holds.
+        self._plain = self.device.type == "cpu" and any(
+            x.kernel == 1 < x.stride and model.get_parameter(x.weight).shape[1] < 16
+            for x in teacher.layers
+        )
+        if self._plain:
+            set_format(self.model, torch.contiguous_format)
+        # What a widening layer reads is a narrow summary, like a residual stream: cheap to match.
+        mixing = [x for x in teacher.layers if x.flops and not x.depthwise]
+        self._layers = [x for x in mixing if len(x.inputs) <= len(x.outputs)] + mixing[-1:]
+        self._kept = {
+            x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=self.device)
+            for x in self._layers
+            if keep is not None
+        }
+        self._folded = {each: Folded(each, teacher.layers) for each in (self.model, teacher.model)}
+
+    def unfold(self) -> None:
+        """For a model that runs blocks again in its backward, where nothing is folded."""
+        self._folded[self.model] = Folded(self.model, [])
+
+    @torch.no_grad()
+    def lesson(self, batch: Any, share: Tensor | None = None) -> Lesson:
+        if self._plain:
+            batch = tree_map_only(Tensor, Tensor.contiguous, batch)
+        shrunk = resized(batch, self.resolution)
+        reference, features = self._run(self.teacher.model, shrunk)
+        if self.resolution:
+            reference = self._run(self.teacher.model, batch)[0]
+        return Lesson(shrunk, reference, features, share)
+
+    def forward(self, lesson: Lesson, weights: Weights, pool: Pool) -> Tensor:
+        """The loss."""
+        adapter, (outputs, features) = self.teacher.adapter, self._run(self.model, lesson.batch)
+        loss = features[0].new_zeros(())
+        if self.teacher.differentiable:
+            divergence = pool(adapter.divergence(outputs, lesson.reference).mean())
+            loss = weights.distance * output_distance(adapter, outputs, lesson.reference, pool)
+            loss = loss + weights.divergence * divergence.log1p()
+            if weights.labels and (y := class_labels(adapter, outputs, lesson.batch)) is not None:
+                loss = loss + weights.labels * _cross_entropy(outputs, y, lesson.share)
+        if weights.features:
+            loss = loss + weights.features * distance(features, lesson.features, pool)
+        return loss
+
+    @torch.no_grad()
+    def feature_error(self, lesson: Lesson, pool: Pool) -> float:
+        return float(distance(self._run(self.model, lesson.batch)[1], lesson.features, pool))
+
+    def _run(self, model: nn.Module, batch: Any) -> tuple[Any, list[Tensor]]:
         features = []
 
         def visit(call: Call) -> Tensor:
@@ -85,53 +141,25 @@ def distil(
                 x = call.arguments["input"]
             else:
                 x = lines(call.arguments["input"]).movedim(1, -1)
-            features.append(x.index_select(-1, kept[call.layer]) if model is teacher else x)
+            cut = self._kept and model is not self.model
+            features.append(x.index_select(-1, self._kept[call.layer]) if cut else x)
             return call.run()
 
-        with folded[model], Tap(model, layers, visit):
-            return forward(model, batch), features
-
-    generator = torch.Generator().manual_seed(seed)
-    crops = augment(samples[:2].batch(device), True, generator)
-    small = not resolution and output_shapes(partial(forward, teacher), crops) is not None
-    batches = _shuffled(samples, size, device, generator)
-
-    @torch.no_grad()
-    def lesson(done: float) -> tuple[Any, Any, list[Tensor]]:
-        batch = augment(next(batches), small and done < SMALL_UNTIL, generator)
-        if plain:
-            batch = tree_map_only(Tensor, Tensor.contiguous, batch)
-        shrunk = resized(batch, resolution)
-        reference, wanted = run(teacher, shrunk)
-        return shrunk, run(teacher, batch)[0] if resolution else reference, wanted
-
-    def loss(batch: Any, reference: Any, wanted: list[Tensor]) -> Tensor:
-        outputs, found = run(student, batch)
-        return output_loss(outputs, reference) + FEATURE_WEIGHT * distance(found, wanted)
-
-    trial, reference, wanted = lesson(0)
-
-    @torch.no_grad()
-    def trial_error() -> float:
-        return float(distance(run(student, trial)[1], wanted))
-
-    rate, tolerated = RATE, TOLERATED_RISE * trial_error()
-    try:
-        loss(trial, reference, wanted).backward()
-    except CheckpointError:  # the model runs blocks again in its backward, where nothing is folded
-        folded[student] = Folded(student, [])
-    student.zero_grad()
-    for step, done in enumerate(schedule, 1):
-        loss(*lesson(done)).backward()
-        optimizer.step(rate * min(step / WARM_UP_STEPS, 1) * (1 - done))
-        if step in TRIAL_STEPS and trial_error() > tolerated:
-            rate *= BACK_OFF
-    return student.requires_grad_(False)
+        with (
+            torch.autocast(self.device.type, self.precision, self.precision is not None),
+            self._folded[model],
+            Tap(model, self._layers, visit),
+        ):
+            found = self.teacher.adapter.forward(model, batch), features
+        return tree_map_only(Tensor, _full_precision, found) if self.precision else found
 
 
-def _shuffled(
-    samples: Samples, size: int, device: torch.device, generator: torch.Generator
-) -> Iterator[Any]:
-    while True:
-        order = torch.randperm(len(samples), generator=generator)
-        yield from samples[order[: len(order) // size * size]].batches(size, device)
+def _full_precision(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, share: Tensor | None) -> Tensor:
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    if share is not None:
+        losses = F.cross_entropy(logits, partners(labels), reduction="none").lerp(losses, share)
+    return losses.mean()

@@ -11,6 +11,8 @@ from amc.pruning.refit import Mask
 from amc.pruning.statistics import Consumer, Statistics
 
 DAMPING = 0.1
+MAX_VECTOR_WEIGHTS = 2**19
+"""A larger layer that sees one vector a sample is frozen: training it is slow, and overfits."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,11 @@ class WhitenedAdam:
     def __init__(self, model: nn.Module, statistics: Iterable[Statistics], keep: Mask) -> None:
         frames = {p: _Frame(p, _scale(model, name)) for name, p in model.named_parameters()}
         for s in statistics:
-            weight = model.get_parameter(s.consumer.layer.weight)
-            if weight.requires_grad and s.consumer.layer.groups == 1 and s.H.dim() == 3:
+            layer = s.consumer.layer
+            weight = model.get_parameter(layer.weight)
+            if layer.size == (1, 1) and layer.flops > MAX_VECTOR_WEIGHTS:
+                weight.requires_grad_(False)
+            if weight.requires_grad and layer.groups == 1 and s.H.dim() == 3:
                 frames[weight] = _whitened(weight, s, keep)
         self.frames = [frame for frame in frames.values() if frame.parameter.requires_grad]
         self.steps = [
@@ -56,6 +61,14 @@ class WhitenedAdam:
             for f in self.frames
         ]
         self.adam = torch.optim.Adam(self.steps, betas=(0.9, 0.98), eps=1e-12, foreach=True)
+        for step in self.steps:  # Adam would make these only on its first step
+            moments = {name: torch.zeros_like(step) for name in ("exp_avg", "exp_avg_sq")}
+            self.adam.state[step] = {"step": torch.zeros(()), **moments}
+
+    def tensors(self) -> list[Tensor]:
+        """All that the next steps depend on."""
+        found = [x for frame in self.frames for x in (frame.scale, frame.basis) if x is not None]
+        return found + [x for step in self.steps for x in self.adam.state[step].values()]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

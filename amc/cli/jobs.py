@@ -1,0 +1,77 @@
+"""Between command lines and the jobs that can be resumed. Nothing here imports PyTorch."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from amc.artifacts.folder import UNFINISHED, best_so_far
+from amc.cli.arguments import Finetune, Train
+from amc.job import PATHS, Job
+from amc.settings import Settings, Tuning
+
+
+def job_of(args: Train | Finetune, argv: Sequence[str]) -> Job[Any]:
+    given = {name: value for name, (value, _) in _options(args).items()}
+    out, resume = given.pop("out"), given.pop("resume")
+    if resume:  # a default would pass for a changed setting
+        flags = (word.partition("=")[0].removeprefix("--no-") for word in argv if word[:2] == "--")
+        named = {"run", *(flag.removeprefix("--").replace("-", "_") for flag in flags)}
+        given = {name: value for name, value in given.items() if name in named}
+    if isinstance(args, Train):
+        return Job(Settings, given, out, resume)
+    return Job(Tuning, given, out, resume, leader=os.environ.get("RANK", "0") == "0")
+
+
+def command_of(args: Train | Finetune, job: Job[Any]) -> str:
+    """The command line that gives this run, less its folder, which can be used only once."""
+    words, values = ["amc", job.settings.VERB], job.inputs | vars(job.settings)
+    for name, (_, default) in _options(args).items():
+        flag, value = name.replace("_", "-"), values.get(name)
+        if value is None or value == default:
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+            continue
+        value = os.path.relpath(value) if args.resume and name in PATHS else value
+        words += [f"--{flag}"] * (name != "run")
+        words += map(str, value if isinstance(value, tuple | list) else [value])
+    return shlex.join(words)
+
+
+def next_steps(job: Job[Any]) -> list[str]:
+    """What an interrupted job has left, and how to go on."""
+    if job.folder is None or not (job.folder / UNFINISHED).exists():
+        return []
+    lines = [f"The best model so far opens as {job.folder}."] if best_so_far(job.folder) else []
+    words = [job.settings.VERB, "--resume", str(job.folder), *own_model(job)]
+    return [*lines, f"To go on: {typed(*words)}"]
+
+
+def own_model(job: Job[Any]) -> list[str]:
+    """A run never imports the file that it names, so each later command must name it."""
+    model = job.inputs["model"]
+    return ["--model", model] if ".py:" in (model or "") else []
+
+
+def typed(*words: str) -> str:
+    """A command for this installation, whose environment `make demo` does not activate."""
+    python, script = Path(sys.executable), shutil.which("amc")
+    if script and Path(script).parent == python.parent:
+        return shlex.join(["amc", *words])
+    if Path.cwd() in python.parents[1:]:
+        python = python.relative_to(Path.cwd())
+    return shlex.join([str(python), "-m", "amc", *words])
+
+
+def _options(args: Any) -> dict[str, tuple[Any, Any]]:
+    """The value and the default of each option, whichever group it is in."""
+    found = {}
+    for option in fields(args):
+        value = getattr(args, option.name)
+        found |= _options(value) if is_dataclass(value) else {option.name: (value, option.default)}
+    return found

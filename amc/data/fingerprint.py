@@ -1,0 +1,55 @@
+"""Tell whether data is what it was, in a time that does not grow with the pixels that it holds."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from amc.data.batches import nbytes
+from amc.data.folders import EXTENSIONS, HIDDEN
+from amc.data.samples import Samples
+
+MAX_BYTES = 256 << 20
+"""How much of the content is read, evenly spread."""
+
+
+def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
+    """Of `samples`, which were made from `data`. Moving or copying the data does not change it."""
+    if samples is None:
+        return None
+    digest, most = hashlib.sha256(), MAX_BYTES // nbytes(samples[:1].batch())
+    if isinstance(data, str | os.PathLike):
+        root, most = Path(data).expanduser(), 2  # these two show the preprocessing
+        files = _images(root) if root.is_dir() else [root]
+        sizes = [file.stat().st_size for file in files]
+        for file, size in zip(files, sizes, strict=True):
+            digest.update(os.fsencode(f"{file.relative_to(root).as_posix()} {size}\n"))
+        for file in files[:: sum(sizes) // MAX_BYTES + 1]:
+            if os.access(file, os.R_OK):
+                with file.open("rb") as stream:
+                    digest.update(hashlib.file_digest(stream, "sha256").digest())
+    for index in np.unique(
+        np.linspace(0, len(samples) - 1, min(max(most, 2), len(samples)), dtype=int)
+    ):
+        for leaf in filter(torch.is_tensor, tree_leaves(samples[index : index + 1].batch())):
+            digest.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return {"samples": len(samples), "content": digest.hexdigest()[:16]}
+
+
+def _images(root: Path) -> list[Path]:
+    found, seen = [], set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        subfolders[:] = sorted(
+            x for x in subfolders if not x.startswith(HIDDEN) and real not in seen
+        )
+        seen.add(real)
+        names = sorted(
+            x for x in names if x.lower().endswith(EXTENSIONS) and not x.startswith(HIDDEN)
+        )
+        found += filter(Path.is_file, (Path(folder, name) for name in names))
+    return found

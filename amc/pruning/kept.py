@@ -1,0 +1,32 @@
+"""The bundles that stay, and the same as a manifest lists them: channel numbers by group."""
+
+import numpy as np
+
+from amc.errors import AmcError
+from amc.graph import ChannelGraph
+from amc.pruning.refit import Mask
+
+Kept = dict[str, list[int]]
+
+
+def channels_of(graph: ChannelGraph, keep: Mask) -> Kept:
+    return {
+        group.name: np.flatnonzero(
+            keep[group.producer.outputs] & np.isin(group.producer.outputs, group.bundles)
+        ).tolist()
+        for group in graph.groups
+    }
+
+
+def mask_of(graph: ChannelGraph, kept: Kept) -> Mask:
+    if strangers := kept.keys() - {group.name for group in graph.groups}:
+        raise AmcError(
+            f"the run pruned {min(strangers)}, which is now left whole: "
+            "give the adapter as it was then, with the same leave_alone"
+        )
+    keep = np.ones(graph.bundles + 1, bool)
+    for group in graph.groups:
+        if group.name in kept:
+            keep[group.bundles] = False
+            keep[group.producer.outputs[kept[group.name]]] = True
+    return keep
