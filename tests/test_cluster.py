@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ import torch
 import amc
 from amc.cluster import Workers, hire, hiring
 from amc.cluster.pool import Job
-from amc.cluster.session import Crew, _fit, session
+from amc.cluster.session import Crew, _fit, _knock, session
 from amc.data import Samples
 from amc.errors import AmcError
 from amc.graph import trace
@@ -171,6 +172,22 @@ def test_a_cluster_that_cannot_be_reached_is_refused(address, monkeypatch):
         monkeypatch.setenv("RAY_ADDRESS", address.format(deaf.getsockname()[1]))
         with pytest.raises(AmcError, match="RAY_ADDRESS"), hire(None, SILENT, "cpu"):
             pass
+
+
+def test_another_servers_port_is_refused():
+    def answer(connection, *_):
+        connection.recv(99)
+        connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), answer) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(ConnectionError, match="not the port of a Ray head"):
+            _knock(f"127.0.0.1:{server.server_address[1]}")
+
+
+def test_an_overflow_in_calibration_is_named(net, tiny_images):
+    with pytest.raises(AmcError, match="NaN or infinity reaches"):
+        calibrated(Workers(), net, [tiny_images[:8] * 1e30], 0)
 
 
 def test_workers_share_out_a_clusters_cores_and_gpus(monkeypatch):

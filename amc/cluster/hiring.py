@@ -23,9 +23,13 @@ def hire(count: int | None, progress: Progress, device: str | None = None) -> It
     if find_spec("ray") is None:
         cause = "--workers" if count else "RAY_ADDRESS is set, which"
         raise AmcError(f"{cause} needs Ray: pip install 'amc-prune[ray]'")
+    was_set = "RAY_CLIENT_MODE" in os.environ
     from amc.cluster.pool import Pool
     from amc.cluster.session import session
     from amc.cluster.sharding import RayWorkers
+
+    if not was_set:  # importing Ray sets it to its default
+        os.environ.pop("RAY_CLIENT_MODE", None)
 
     with (
         session(address, count, pick_device(device).type) as crew,

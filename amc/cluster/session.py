@@ -18,12 +18,13 @@ from unittest.mock import patch
 import ray
 import torch
 from ray._private import ray_constants, services
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from amc.errors import AmcError
 
 CONNECT_SECONDS = 5
+HTTP2_PREFACE, HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 QUIET: dict[str, Any] = {"log_to_driver": False, "configure_logging": False}
 
 
@@ -97,7 +98,7 @@ def _start(cpus: int, gpus: int) -> None:
     # clouds' metadata services where it is. So would the search for TPUs, on finding one.
     with _uninterrupted(), patch("ray._private.node.Node.start_api_server", _nothing):
         try:
-            machine = {"num_cpus": cpus, "num_gpus": gpus, "resources": {"TPU": 0}}
+            machine: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus, "resources": {"TPU": 0}}
             ray.init("local", include_dashboard=False, **QUIET | machine)
         except (OSError, RuntimeError, ValueError) as error:
             raise AmcError(f"Ray did not start: {first_line(error)}") from error
@@ -108,12 +109,21 @@ def _join(address: str) -> None:
         raise AmcError(f"RAY_ADDRESS must be auto or the head's HOST:PORT, not {address}")
     os.environ.update(RAY_gcs_server_port_wait_time_s="1")  # one attempt, in place of twenty
     try:
-        found = services.canonicalize_bootstrap_address(address)
-        host, _, port = found.rpartition(":")
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        found = str(services.canonicalize_bootstrap_address(address))
+        _knock(found)
         ray.init(found, **QUIET)
     except (OSError, RuntimeError, ValueError, OverflowError, AuthenticationError) as error:
         raise AmcError(f"cannot join RAY_ADDRESS={address}: {first_line(error)}") from error
+
+
+def _knock(address: str) -> None:
+    """Ray itself takes most of a minute to give up on a wrong address."""
+    host, _, port = address.rpartition(":")
+    with socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS) as connection:
+        if "RAY_USE_TLS" not in os.environ:
+            connection.sendall(HTTP2_PREFACE)
+            if connection.recv(4, socket.MSG_WAITALL)[3:] != HTTP2_SETTINGS:
+                raise ConnectionError("that is not the port of a Ray head (by default 6379)")
 
 
 def _stop() -> None:

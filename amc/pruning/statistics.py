@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from amc.errors import AmcError
 from amc.graph.channels import Ids, Layer
 from amc.pruning.moments import MAX_COLUMNS, Moments
 from amc.pruning.tap import Call, Tap, pick
@@ -158,6 +159,8 @@ class Calibration:
             strided = layer.kind == "transposed" and layer.stride > 1
             centred = (layer.bias is not None or layer.norm is not None) and not strided
             mean, H = x.finish(centred, DAMPING + SHRINKAGE * consumer.columns.shape[1] / x.count)
+            if not H.isfinite().all():
+                raise AmcError(f"NaN or infinity reaches {layer.weight} on the calibration samples")
             if (gradients := self.sums.pop((layer.weight, "gradients"), Moments())).count:
                 _, G = gradients.finish(centred=False, shrinkage=0.3)
             else:  # No gradient reaches the outputs from here, so every row counts the same.
