@@ -118,6 +118,14 @@ def test_a_huge_dataset_is_read_only_where_asked_and_once():
     assert dataset.reads == 2
 
 
+def test_the_cache_keeps_no_more_than_fits(monkeypatch):
+    monkeypatch.setattr(datasets, "CACHE_BYTES", 14_000)
+    dataset = Computed(lambda i: torch.zeros(1000))
+    samples = from_object(dataset)
+    samples.batch(), samples.batch()
+    assert dataset.reads == 10 + 7
+
+
 def test_augmentation_repeats_without_a_cache_and_leaves_the_generators_alone(monkeypatch):
     monkeypatch.setattr(datasets, "CACHE_BYTES", 0)
     dataset = Computed(lambda i: torch.tensor([random.random(), np.random.rand(), torch.rand(())]))
