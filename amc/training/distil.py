@@ -95,7 +95,7 @@ class Student(nn.Module):
         self._kept = {
             x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=self.device)
             for x in self._layers
-            if keep is not None
+            if keep is not None and not keep[x.inputs].all()
         }
         self._folded = {each: Folded(each, teacher.layers) for each in (self.model, teacher.model)}
 
@@ -141,8 +141,9 @@ class Student(nn.Module):
                 x = call.arguments["input"]
             else:
                 x = lines(call.arguments["input"]).movedim(1, -1)
-            cut = self._kept and model is not self.model
-            features.append(x.index_select(-1, self._kept[call.layer]) if cut else x)
+            x = x.flatten(0, -2)  # only a matrix has a quick way to select columns
+            cut = model is not self.model and call.layer in self._kept
+            features.append(x.index_select(1, self._kept[call.layer]) if cut else x)
             return call.run()
 
         with (
