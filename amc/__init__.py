@@ -12,15 +12,19 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
+from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
 from amc.settings import Settings, Tuning
 
 __all__ = [
     "Adapter",
     "AmcError",
+    "CompressSettings",
+    "Compressed",
     "Result",
     "Settings",
     "Tuning",
+    "compress",
     "export",
     "finetune",
     "load",
@@ -31,6 +35,8 @@ __all__ = [
 gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")
 
 if TYPE_CHECKING:
+    from amc.compressing import compress
+    from amc.compression.result import Compressed
     from amc.envs.adapters import Adapter
     from amc.finetuning import finetune
     from amc.pipeline import prune
@@ -39,7 +45,9 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "Adapter": "amc.envs.adapters",
+        "Compressed": "amc.compression.result",
         "Result": "amc.result",
+        "compress": "amc.compressing",
         "export": "amc.runs",
         "finetune": "amc.finetuning",
         "load": "amc.runs",

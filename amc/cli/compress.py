@@ -1,0 +1,59 @@
+"""`amc compress`: run it, save the file, and say what that is good for."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from amc import wording
+from amc.artifacts.folder import DEFAULT_PARENT
+from amc.cli.bars import Bars
+from amc.cli.tables import print_figures
+from amc.compression.result import SUFFIX, Compressed, check_new_file, free_file
+from amc.compression.settings import CompressSettings
+from amc.errors import AmcError
+
+NO_FASTER = (
+    "This shrinks the file, not the run time: the model is unpacked to dense float32 weights. "
+    "amc train makes a model faster."
+)
+
+
+def compress_command(
+    console: Console,
+    run: Path | None,
+    model: str | None,
+    out: Path | None,
+    settings: CompressSettings,
+    **inputs: Any,
+) -> Path:
+    """`inputs` are `amc.compress`'s data, test_data, weights, input_size, mean and std."""
+    if (source := run or model) is None:
+        raise AmcError("name a run to compress, or give --model")
+    out = out and out.expanduser()
+    check_new_file(out or free_file(DEFAULT_PARENT / f"model{SUFFIX}"))
+    from amc.compressing import compress  # the other commands need not wait for stable-baselines3
+
+    with Bars(console) as progress:
+        own = model if run else None
+        result = compress(source, model=own, progress=progress, **inputs, **asdict(settings))
+    # Should `out` have been taken in the meantime, a numbered name saves the work.
+    path = result.save(out and free_file(out))
+    print_compressed(console, result)
+    argument = ", model=<your unpruned model>" if model and ".py:" in model else ""
+    console.print(f"\nSaved. In Python: amc.load({str(path)!r}{argument})", soft_wrap=True)
+    return path
+
+
+def print_compressed(console: Console, result: Compressed) -> None:
+    summary = result.summary
+    print_figures(console, summary.models, summary.metric)
+    kept, weights = map(sum, zip(*summary.widths.values(), strict=True))
+    console.print(
+        f"File: {result.size:,} bytes, {result.original_bytes / result.size:.1f}× smaller than "
+        f"the {result.original_bytes:,} of the unpruned float32 parameters."
+    )
+    console.print(f"Nonzero weights: {kept:,} of {weights:,} ({kept / weights:.2%}).")
+    for sentence in (NO_FASTER, *wording.worth(summary)):
+        console.print(sentence)

@@ -1,0 +1,197 @@
+"""`amc compress`: calibrate, choose each layer's sparsity, prune, quantize, retrain, pack."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from amc.artifacts.folder import MANIFEST
+from amc.compression.fitting import fit_spacing, starting_counts
+from amc.compression.layers import equalise
+from amc.compression.result import SUFFIX, Compressed
+from amc.compression.retraining import Effort, Retraining
+from amc.compression.settings import SIGNS, CompressSettings
+from amc.compression.source import Source
+from amc.compression.sparsifier import Sparsifier
+from amc.compression.surgery import Held
+from amc.compression.target import Target
+from amc.data.reading import passing_over_bad, read_ahead
+from amc.data.splits import Splits
+from amc.envs.adapters import Adapter, resolve
+from amc.envs.preparation import gather
+from amc.envs.scoring import default_error, score
+from amc.envs.subject import Traced, examine_model
+from amc.errors import AmcError
+from amc.finetuning import _plan_as_before as plan_as_before
+from amc.measure import measure
+from amc.plan import Plan, make_plan
+from amc.progress import SILENT, Progress, Stopwatch
+from amc.pruning.evaluator import Evaluator
+from amc.pruning.statistics import calibrate
+from amc.runs import SavedRun
+from amc.runtime import restore_like, working
+from amc.settings import Settings
+from amc.sparsity import choose_counts
+from amc.summary import Summary
+from amc.training.distil import Teacher
+
+MAX_COLUMNS = 4608
+"""The widest full covariance: 3×3 filters on 512 channels hold most of a ResNet's weights."""
+
+
+def compress(
+    source: str | Path | nn.Module | Adapter,
+    data: Any = None,
+    *,
+    test_data: Any = None,
+    model: str | nn.Module | Adapter | None = None,
+    weights: str | Path | None = None,
+    input_size: int | Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    progress: Progress = SILENT,
+    **settings: Any,
+) -> Compressed:
+    """Make a small file of a model, or of the run at a path. The model gets no faster.
+
+    The other keywords are the fields of `amc.CompressSettings`. `data`, `test_data` and the
+    preprocessing are as for `amc.prune`. A run of your own class also needs that as `model`.
+    """
+    checked, watch = CompressSettings(**settings), Stopwatch(progress)
+    with working(checked.seed, checked.device):
+        if (path := _run_path(source)) is None:
+            if model is not None:
+                raise AmcError("`model` goes with a run, and the first argument is not one")
+            assert not isinstance(source, Path)
+            opened = Source.of_model(resolve(source, weights, input_size, mean, std))
+        elif any(option is not None for option in (input_size, mean, std)):
+            raise AmcError("a run brings its own preprocessing: leave out its size, mean and std")
+        else:
+            opened = Source.of_run(SavedRun(path, model, weights))
+        return _run(opened, path, data, test_data, checked, watch)
+
+
+def _run_path(source: object) -> Path | None:
+    """The path that `source` is, unless it is a model or names one."""
+    if isinstance(source, os.PathLike):
+        return Path(source).expanduser()
+    if not isinstance(source, str) or source.startswith("timm:") or ".py:" in source:
+        return None
+    path = Path(source).expanduser()
+    is_run = len(path.parts) > 1 or path.suffix == SUFFIX or os.path.lexists(path / MANIFEST)
+    return path if is_run and path.suffix != ".py" else None
+
+
+def _run(
+    source: Source,
+    path: Path | None,
+    data: Any,
+    test_data: Any,
+    settings: CompressSettings,
+    watch: Stopwatch,
+) -> Compressed:
+    samples = source.samples(data, watch)
+    test = None if test_data is None else source.samples(test_data, watch, test=True)
+    trains = settings.epochs != 0
+    subject = examine_model(source.adapter, samples, settings.device, test, watch, trains)
+    adapter, graph = subject.adapter, subject.graph
+    target = Target(source, subject.model, graph.layers, settings)
+    if test is not None:
+        read_ahead([test], watch, "read test data")
+    plan, seed = make_plan(graph, samples, Settings()), settings.seed
+    if path and samples:
+        plan, seed = plan_as_before(path, subject, samples)
+    splits = gather(subject, samples, plan, seed, watch)
+    unseen = test or splits.check
+    read_ahead([splits.check, splits.selection, splits.reward], watch, "read data")
+    effort = Effort.of(graph, target, len(splits.training), settings.epochs)
+
+    model = _stages(subject, target, splits, plan, effort, settings, watch)
+    content = source.pack(model)
+    if target.in_bytes and len(content) > (target.budget or math.inf):
+        raise AmcError(f"{target.budget:,} bytes are out of reach: {len(content):,} are needed")
+    figures = measure(adapter, subject.model, {"compressed": model}, unseen, subject.device, watch)
+    counts = asdict(effort) | {"synthetic": plan.synthetic}
+    summary = Summary(
+        models=figures,
+        metric=adapter.metric,
+        measured_on="test" if test else "synthetic" if plan.synthetic else "held-out",
+        samples=len(unseen.without_skipped()),
+        widths=target.nonzero(model),
+        frozen={},
+        counts={name: int(count) for name, count in counts.items() if count},
+        seconds=watch.seconds(),
+    )
+    model = restore_like(model, subject.original)
+    return Compressed(model, content, adapter.name, settings, source.original_bytes, summary)
+
+
+def _stages(
+    subject: Traced,
+    target: Target,
+    splits: Splits,
+    plan: Plan,
+    effort: Effort,
+    settings: CompressSettings,
+    progress: Progress,
+) -> nn.Module:
+    adapter = subject.adapter
+    sparsifier = _prepare(subject, target, splits, plan, settings, progress)
+    layers = sparsifier.layers
+    evaluator = Evaluator(sparsifier, adapter.forward, plan.chunk, plan.batch)
+    counts = choose_counts(subject, evaluator, layers, target, splits, plan, settings, progress)
+    with progress.phase("build"):
+        first = starting_counts(sparsifier, target, counts.tolist(), effort.relearns)
+        model = evaluator.finish(first, evaluator.chunks(splits.calibration[: plan.renorm]))
+        pairs = zip(layers, first, strict=True)
+        held = [Held(x, sparsifier.latent(x, kept), x.rounding(kept)) for x, kept in pairs]
+
+    teacher = Teacher(adapter, subject.model, subject.graph.layers, subject.differentiable)
+    samples = passing_over_bad(splits.training, progress)
+    retraining = Retraining(teacher, samples, target, effort, settings, progress)
+    if target.surgery:
+        model = retraining.prune(model, held, counts.tolist())
+        if settings.quantize == "none":
+            return model
+        held = fit_spacing(model, target)
+    models = retraining.quantize(model, held)
+    if effort.relearns or len(models) == 1:  # what labels teach may well depart from the original
+        return models[-1]
+    chunks, error = evaluator.chunks(splits.selection), default_error(adapter)
+    outputs = ([adapter.forward(model, chunk.batch) for chunk in chunks] for model in models)
+    before, after = (score(adapter, error, each, chunks).error for each in outputs)
+    progress.status(f"DEBUG {before} {after}")
+    if after > before:
+        progress.note("Retraining did not help on samples that it had not seen, so it was undone.")
+    return models[after <= before]
+
+
+def _prepare(
+    subject: Traced,
+    target: Target,
+    splits: Splits,
+    plan: Plan,
+    settings: CompressSettings,
+    progress: Progress,
+) -> Sparsifier:
+    model, total = subject.model, plan.calibration // plan.chunk
+    for layer in target.chosen:
+        if settings.quantize in SIGNS or layer.depthwise:
+            equalise(model, layer)
+    batches = splits.calibration.batches(plan.chunk, subject.device)
+    statistics = calibrate(
+        model,
+        target.chosen,
+        subject.adapter.forward,
+        progress.track(batches, "calibrate", total),
+        total,
+        with_gradients=0,
+        generator=torch.Generator().manual_seed(settings.seed),
+        max_columns=MAX_COLUMNS,
+    )
+    return Sparsifier(model, subject.graph, statistics, target.layers(model))

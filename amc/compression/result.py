@@ -1,0 +1,68 @@
+"""What `amc.compress` returns, and writing its file whole or not at all."""
+
+import itertools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from amc.artifacts.folder import DEFAULT_PARENT, check_writable, replace_file, writing
+from amc.compression.settings import CompressSettings
+from amc.errors import AmcError
+from amc.summary import Summary
+
+SUFFIX = ".amcz"
+
+
+@dataclass(frozen=True, eq=False)
+class Compressed:
+    """A packed model, and its figures on samples that it was not calibrated or trained on."""
+
+    model: nn.Module = field(repr=False)
+    """An ordinary dense module, with exactly the weights that the file holds."""
+    content: bytes = field(repr=False)
+    """The file."""
+    name: str
+    settings: CompressSettings
+    original_bytes: int
+    """Four for each parameter of the model before any pruning."""
+    summary: Summary
+    """Its models are "original", the one that was given, and "compressed". Its widths are the
+    nonzero weights, and all the weights, of each convolution and linear layer."""
+
+    @property
+    def size(self) -> int:
+        """Of the file, in bytes."""
+        return len(self.content)
+
+    def save(self, path: str | Path | None = None) -> Path:
+        """Write the file that `amc.load` opens, and return its path.
+
+        `path` must be new. By default it is `checkpoints/<model>-<target>.amcz`, with a number
+        added if that is taken.
+        """
+        if path is None:
+            path = free_file(DEFAULT_PARENT / f"{self.name}-{self.settings.label}{SUFFIX}")
+        check_new_file(path := Path(path).expanduser())
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(exist_ok=False)  # fails if another run has got there first
+            try:
+                replace_file(path, self.content)
+            except BaseException:
+                path.unlink()
+                raise
+        return path
+
+
+def free_file(path: Path) -> Path:
+    """`path`, or if that is taken the first free one with a number before its suffix."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(free for free in itertools.chain([path], numbered) if not os.path.lexists(free))
+
+
+def check_new_file(path: Path) -> None:
+    if os.path.lexists(path):
+        raise AmcError(f"{path} already exists and is never overwritten: name a new {SUFFIX} file")
+    check_writable(path)

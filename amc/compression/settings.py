@@ -1,0 +1,87 @@
+"""What `amc compress` is asked to do. This module imports no heavy library."""
+
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal, get_args
+
+from amc.errors import AmcError
+from amc.limits import Limit
+from amc.settings import _check_choice as check_choice
+
+Quantizer = Literal["codebook", "ternary", "binary", "pattern", "none"]
+SparsityAgent = Literal["ddpg", "sensitivity", "threshold"]
+
+SIGNS = ("ternary", "binary", "pattern")
+"""The quantizers that have a size of their own, and so need no budget."""
+DEFAULT_SIZE = 0.1
+UNITS = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+
+
+@dataclass(frozen=True)
+class CompressSettings:
+    """The options of `amc compress` and the keywords of `amc.compress`."""
+
+    size: float | str | None = None
+    """The most bytes that the file may have: 500KB, or 0.1 or 10% of four bytes for each of the
+    original's parameters. By default 0.1, except for ternary, binary and pattern weights."""
+    params: float | str | None = None
+    """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
+    quantize: Quantizer = "codebook"
+    """Weights share a few values; or are -, 0 or +; or are signs; or are signs in k×k filters and
+    have 8 bits in 1×1 filters; or stay float32."""
+    agent: SparsityAgent = "ddpg"
+    """What chooses each layer's sparsity: the agent, the rule that it starts from, or one
+    threshold on the magnitude of all weights."""
+    splice: bool = True
+    """Let a weight that was cut come back while retraining."""
+    epochs: float | None = None
+    """Passes over the data in retraining; 0 for none. By default, they follow from the model's
+    cost."""
+    seed: int = 0
+    """The same seed gives the same file."""
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+
+    def __post_init__(self) -> None:
+        check_choice("quantizer", self.quantize, get_args(Quantizer))
+        check_choice("agent", self.agent, get_args(SparsityAgent))
+        if not 0 <= self.seed < 2**32:
+            raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {self.seed}")
+        if self.epochs is not None and not 0 <= self.epochs < math.inf:
+            raise AmcError(f"epochs must be 0 or more, not {self.epochs}")
+        if self.size is not None and self.params is not None:
+            raise AmcError("give --size or --params, not both")
+        if self.params is not None and self.quantize in ("binary", "pattern"):
+            raise AmcError(f"{self.quantize} weights are never 0: --params needs another quantizer")
+        if self.size is None and self.params is None and self.quantize not in SIGNS:
+            vars(self)["size"] = DEFAULT_SIZE
+        _ = self.limit
+
+    @property
+    def limit(self) -> Limit | None:
+        """Of the size or of the weights, whichever was given."""
+        if self.params is not None:
+            return Limit.read("params", self.params)
+        return None if self.size is None else _read_size(self.size)
+
+    @property
+    def label(self) -> str:
+        """The target in a word or two, for the name of a file."""
+        kind = "size" if self.params is None else "params"
+        words = [kind + self.limit.label] if self.limit else []
+        return "-".join(words + [self.quantize] * (self.quantize != "codebook"))
+
+
+def _read_size(given: float | str) -> Limit:
+    match = re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?([a-zA-Z]+)", str(given).strip())
+    if match and (amount := int(Decimal(match[1]) * UNITS.get(match[2].upper(), 0))):
+        return Limit(match[1] + match[2], amount)
+    try:
+        return Limit.read("params", given)
+    except AmcError:
+        raise AmcError(
+            "size is a fraction above 0 and below 1 (0.1 or 10%), or an amount, such as 500KB, "
+            f"not {given}"
+        ) from None

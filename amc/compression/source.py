@@ -1,0 +1,69 @@
+"""The model to compress, which may be a run's, and what its file must say about it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from amc.compression.packed import pack
+from amc.cost.count import count_params
+from amc.data import Samples
+from amc.data.resizing import resized
+from amc.progress import Progress
+
+if TYPE_CHECKING:
+    from amc.envs.adapters import Adapter
+    from amc.runs import SavedRun
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    adapter: Adapter
+    """Builds the model to compress."""
+    pack: Callable[[nn.Module], bytes]
+    original_bytes: int
+    """Four for each parameter of the model before any pruning."""
+    run: SavedRun | None = None
+
+    @classmethod
+    def of_model(cls, adapter: Adapter) -> Source:
+        original = adapter.build()
+        packer = partial(pack, original, source=adapter.source, preprocessing=adapter.preprocessing)
+        return cls(_building(adapter, original), packer, 4 * count_params(original))
+
+    @classmethod
+    def of_run(cls, run: SavedRun) -> Source:
+        saved, original = run.checkpoint, run.adapter.build()
+        packer = partial(
+            pack,
+            original,
+            source=saved.source,
+            preprocessing=saved.preprocessing,
+            resolution=saved.resolution,
+            original_sha256=saved.original_sha256,
+        )
+        adapter = _building(run.adapter, run.pruned)
+        if run.size and adapter.input_size:
+            adapter.input_size = adapter.input_size[0], *run.size
+        return cls(adapter, packer, 4 * count_params(original), run)
+
+    def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
+        """At the size that the model takes."""
+        if self.run is not None:
+            samples = self.run.samples(data, progress, test)
+            return samples and samples.map(partial(resized, size=self.run.size))
+        samples = self.adapter.samples(data, test)
+        for note in samples.notes if samples else ():
+            progress.note(note)
+        return samples
+
+
+def _building(adapter: Adapter, model: nn.Module) -> Adapter:
+    adapter = copy.copy(adapter)
+    vars(adapter)["build"] = lambda: model
+    return adapter

@@ -1,0 +1,126 @@
+"""AMC's fine-grained mode: the env and the agent choose how many weights each layer keeps."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from amc.agents.search import greedy_after, search
+from amc.compression.layers import LayerWeights
+from amc.compression.settings import CompressSettings
+from amc.compression.target import Target
+from amc.data.splits import Splits
+from amc.envs.allocation import sensitivity
+from amc.envs.preparation import ScoredProblem
+from amc.envs.problem import Allocation, Decision, Policy
+from amc.envs.pruning import ChannelPruningEnv
+from amc.envs.rewards import log_params
+from amc.envs.scoring import RotatingScore, default_error, score
+from amc.envs.subject import Traced
+from amc.envs.warm_start import AroundSensitivity
+from amc.plan import Plan
+from amc.progress import Progress
+from amc.pruning.evaluator import Chunk, Evaluator
+from amc.selection import finalists, race, shortlist
+
+EPISODES = 80
+PROBE_SAMPLES = 400
+"""For all the layers together."""
+
+
+def choose_counts(
+    subject: Traced,
+    evaluator: Evaluator,
+    layers: Sequence[LayerWeights],
+    target: Target,
+    splits: Splits,
+    plan: Plan,
+    settings: CompressSettings,
+    progress: Progress,
+) -> Policy:
+    """A width here is a count of kept weights, and the cost is in bytes or in weights."""
+    allocation = _allocation(layers, target, progress)
+    if allocation.cost(allocation.full) <= allocation.budget:
+        return allocation.full
+    if settings.agent == "threshold":
+        return one_threshold(layers, allocation)
+    chunks = evaluator.chunks(splits.reward)
+    probes = chunks[: max(PROBE_SAMPLES // len(layers) // plan.chunk, 1)]
+    allocation = _probe(subject, evaluator, allocation, probes, progress)
+    start = sensitivity(allocation)
+    if settings.agent == "sensitivity" or len(layers) == 1:
+        return start
+
+    error, size = default_error(subject.adapter), plan.episode // plan.chunk
+    sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
+    problem = ScoredProblem(
+        **vars(allocation),
+        score=RotatingScore(subject.adapter, error, evaluator, sets, start),
+        costs={"params": allocation.cost},
+        reward=log_params,
+        subject=subject,
+        evaluator=evaluator,
+        error=error,
+    )
+    env = AroundSensitivity(ChannelPruningEnv(problem))
+    with closing(search("ddpg", env, len(layers), EPISODES, settings.seed, False)) as played:
+        outcomes = list(progress.track(played, "search", EPISODES + len(greedy_after(EPISODES))))
+    entrants = finalists(problem, shortlist(outcomes), cold_start=False)
+    return race(problem, entrants, evaluator.chunks(splits.selection), progress)
+
+
+def one_threshold(layers: Sequence[LayerWeights], allocation: Allocation) -> Policy:
+    """Keep the weights above the lowest magnitude that meets the budget, in whichever layer."""
+    magnitudes = [x.magnitudes.numpy() for x in layers]
+
+    def policy(threshold: np.float32) -> Policy:
+        above = [len(each) - each.searchsorted(threshold, "right") for each in magnitudes]
+        return np.clip(above, allocation.floor, allocation.full)
+
+    thresholds = np.sort(np.concatenate(magnitudes))
+    at = bisect_left(
+        thresholds, True, key=lambda t: allocation.cost(policy(t)) <= allocation.budget
+    )
+    return policy(thresholds[min(at, len(thresholds) - 1)])
+
+
+def _allocation(layers: Sequence[LayerWeights], target: Target, progress: Progress) -> Allocation:
+    decisions, costs = [], []
+    for x in progress.track(layers, "rank"):
+        counts, losses = x.curve()
+        costs.append(np.maximum.accumulate([target.cost(x, kept) for kept in counts.tolist()]))
+        layer = x.layer
+        shape = len(layer.outputs), len(layer.inputs), *layer.size, layer.stride, layer.kernel
+        decisions.append(Decision(layer.weight, counts, losses, shape, int(costs[-1][-1])))
+
+    def cost(policies: Policy) -> NDArray[np.int64]:
+        each = [np.interp(policies[..., t], d.widths, costs[t]) for t, d in enumerate(decisions)]
+        return target.fixed + np.rint(each).astype(np.int64).sum(0)
+
+    budget = target.budget or target.fixed + sum(int(each[-1]) for each in costs)
+    return Allocation(decisions, cost, budget)
+
+
+def _probe(
+    subject: Traced,
+    evaluator: Evaluator,
+    allocation: Allocation,
+    chunks: Sequence[Chunk],
+    progress: Progress,
+) -> Allocation:
+    """Scale each layer's losses to the error that it causes alone, at its likely count."""
+    likely, decisions = sensitivity(allocation), []
+    for t, decision in enumerate(progress.track(allocation.decisions, "probe")):
+        # A count that loses next to nothing says nothing about those that do.
+        at = min(decision.widths.searchsorted(likely[t]), (decision.losses > 1e-2).sum() - 1)
+        policy = np.zeros_like(likely)
+        policy[t] = decision.widths[max(at, 0)]
+        outputs = evaluator.outputs(policy, chunks)
+        error = score(subject.adapter, "distance", outputs, chunks).error
+        scale = -math.log(max(1 - error, 0.01)) / max(decision.losses[max(at, 0)], 1e-30)
+        decisions.append(replace(decision, losses=scale * decision.losses))
+    return replace(allocation, decisions=decisions)
