@@ -59,7 +59,7 @@ def conclude(
             models=table,
             metric=subject.adapter.metric,
             measured_on="test" if test else "synthetic" if spent.synthetic else "held-out",
-            samples=len(unseen),
+            samples=len(unseen.without_skipped()),
             widths={g.name: (len(pruned.kept[g.name]), g.channels) for g in subject.graph.groups},
             frozen=subject.graph.frozen,
             counts={"samples": sum(map(len, everything))}

@@ -132,7 +132,7 @@ def tune(
             models=figures,
             metric=adapter.metric,
             measured_on="test" if test else "held-out",
-            samples=len(unseen),
+            samples=len(unseen.without_skipped()),
             widths={g.name: (len(kept[g.name]), g.channels) for g in groups if g.name in kept},
             frozen=subject.graph.frozen,
             counts={"samples": len(samples), "selection": plan.selection, "check": plan.check}

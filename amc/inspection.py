@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from amc.blame import users_code
 from amc.cost.model import Cost, FlopsCost, ParamsCost, Span
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
+from amc.graph.bounds import Bounded
 from amc.latency import Runtime, latency_model, traffic_cost, write_probes
 from amc.progress import SILENT, Progress
 from amc.runtime import pick_device
@@ -139,6 +142,8 @@ def probes(
 
 def _traced(adapter: Adapter, data: Any) -> tuple[nn.Module, Any, ChannelGraph]:
     example, model = adapter.example(adapter.samples(data)), adapter.build().eval()
+    with torch.no_grad(), users_code("running the model on the data"), Bounded():
+        adapter.forward(model, example)
     return model, example, trace(model, adapter.forward, example, adapter.leave_alone)
 
 

@@ -1,5 +1,6 @@
 """How long phases report on themselves."""
 
+import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ T = TypeVar("T")
 
 
 class Progress:
-    """Silent. The CLI passes a subclass that draws bars."""
+    """Silent but for notes, which it logs. The CLI passes a subclass that draws bars."""
 
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         """Yield `items`, each one step of `phase`. `total` defaults to their length."""
@@ -27,6 +28,7 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Tell the user something that should stay on screen."""
+        logging.getLogger("amc").warning(text)
 
 
 SILENT = Progress()

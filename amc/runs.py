@@ -11,11 +11,11 @@ from torch import nn
 
 from amc.artifacts.changes import weights_hash
 from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
+from amc.blame import users_code
 from amc.compression.packed import read_packed
 from amc.data import Samples
 from amc.data.resizing import Size, resized
 from amc.envs.adapters import Adapter, rebuild, resolve
-from amc.envs.adapters.files import users_code
 from amc.envs.subject import check_score
 from amc.errors import AmcError
 from amc.measure import measure
@@ -73,7 +73,7 @@ def evaluate(
         else:
             models, sizes = {"pruned": pruned}, {"pruned": size}
             figures = measure(adapter, original, models, samples, target, progress, sizes)
-    return Evaluation(figures, adapter.metric, len(samples))
+    return Evaluation(figures, adapter.metric, len(samples.without_skipped()))
 
 
 def export(

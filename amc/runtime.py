@@ -37,7 +37,14 @@ def working(seed: int, device: str | None = None) -> Iterator[None]:
     if torch.cuda.is_available():
         torch.cuda.init()  # until then its generators have no state that could be put back
     repeatable = _repeatable_cuda(seed) if pick_device(device).type == "cuda" else nullcontext()
-    with seeded(seed), repeatable, torch.inference_mode(False), torch.no_grad(), _warm_memory():
+    with (
+        seeded(seed),
+        repeatable,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _in_float32(pick_device(device)),
+        _warm_memory(),
+    ):
         yield
 
 
@@ -78,6 +85,17 @@ def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
             if torch.is_tensor(value) and torch.is_tensor(was := vars(before).get(name)):
                 vars(module)[name] = value.to(was.device)
     return model.eval()
+
+
+@contextmanager
+def _in_float32(device: torch.device) -> Iterator[None]:
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 @contextmanager

@@ -68,7 +68,9 @@ def test_the_limit_on_pixels_holds_where_pillows_is_lifted(tmp_path, monkeypatch
     assert "14000×13000 is over the limit" in classifier().samples(tmp_path).notes[0]
 
 
-def test_a_run_gives_the_model_that_it_would_without_the_bad_files(tiny_net, tiny_images, tmp_path):
+def test_a_run_gives_the_model_that_it_would_without_the_bad_files(
+    tiny_net, tiny_images, tmp_path, caplog
+):
     clean, dirty = tmp_path / "clean", tmp_path / "dirty"
     clean.mkdir()
     for i, x in enumerate((tiny_images[:64] * 30 + 128).clamp(0, 255).byte()):
@@ -80,6 +82,7 @@ def test_a_run_gives_the_model_that_it_would_without_the_bad_files(tiny_net, tin
     a, b = (amc.prune(tiny_net, data, test_data=data, **options) for data in (clean, dirty))
     torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), atol=0, rtol=0)
     assert a.summary.models == b.summary.models and b.summary.samples == 64
+    assert "Skipped 2 of 66" in caplog.text
 
 
 @pytest.mark.parametrize("checked", [0, 100])

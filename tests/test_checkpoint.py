@@ -54,16 +54,8 @@ def make_result():
     summary = Summary({"pruned": figures}, "top-1", "held-out", 2, {"conv": (4, 6)}, {}, {}, {})
     episodes = [Episode(error=0.5, flops=1, reward=0.0, widths=[4])] * 2
     kept = {"conv": [0, 1, 3, 4]}
-    return amc.Result(
-        pruned.eval(),
-        original,
-        resolve(original),
-        amc.Settings(),
-        summary,
-        kept,
-        episodes,
-        "flops50",
-    )
+    saved = pruned.eval(), original, resolve(original), kept, None, None
+    return amc.Result(*saved, amc.Settings(), summary, episodes, "flops50")
 
 
 @pytest.fixture

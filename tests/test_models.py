@@ -79,6 +79,26 @@ def test_a_script_that_exits_when_imported(tmp_path):
         amc.prune(f"{tmp_path}/train.py:Net")
 
 
+def test_the_callers_settings_make_no_difference_and_stay(net, images):
+    def settings():
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        autocast = torch.is_autocast_enabled("cpu")
+        return torch.get_default_dtype(), torch.get_num_threads(), deterministic, autocast
+
+    expected = prune(net, images, agent="ddpg", episodes=2).model.state_dict()
+    torch.set_default_dtype(torch.float64)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.autocast("cpu"):
+            before = settings()
+            found = prune(net, images, agent="ddpg", episodes=2).model.state_dict()
+            assert settings() == before
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def test_an_input_size_past_the_limit(net):
     with pytest.raises(amc.AmcError, match="3×100000×100000 is over the limit"):
         prune(net, None, input_size=100_000)

@@ -1,5 +1,6 @@
 """The `amc` command: arguments in, terminal output out."""
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except AmcError as error:
         print("amc: error:", *str(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no type of its own
+        if isinstance(error, RuntimeError) and not re.search("(allocate|of) memory", str(error)):
+            raise
+        print("amc: error: out of memory: use smaller inputs or another device", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("amc: interrupted", *(next_steps(job) if job else ()), sep="\n", file=sys.stderr)
         return 130

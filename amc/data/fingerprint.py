@@ -15,6 +15,8 @@ from amc.data.samples import Samples
 
 MAX_BYTES = 256 << 20
 """How much of the content is read, evenly spread."""
+MAX_FILES = 5000
+"""Of more than this, all names count, but only so many sizes."""
 
 
 def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
@@ -24,10 +26,12 @@ def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
     digest, most = hashlib.sha256(), MAX_BYTES // nbytes(samples[:1].batch())
     if isinstance(data, str | os.PathLike):
         root, most = Path(data).expanduser(), 2  # these two show the preprocessing
-        files = _images(root) if root.is_dir() else [root]
+        names = _images(root) if root.is_dir() else [""]
+        digest.update(os.fsencode("\n".join(names)))
+        files = [root / name for name in names[:: len(names) // MAX_FILES + 1]]
+        files = list(filter(Path.is_file, files))
         sizes = [file.stat().st_size for file in files]
-        for file, size in zip(files, sizes, strict=True):
-            digest.update(os.fsencode(f"{file.relative_to(root).as_posix()} {size}\n"))
+        digest.update(repr(sizes).encode())
         for file in files[:: sum(sizes) // MAX_BYTES + 1]:
             if os.access(file, os.R_OK):
                 with file.open("rb") as stream:
@@ -40,7 +44,7 @@ def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
     return {"samples": len(samples), "content": digest.hexdigest()[:16]}
 
 
-def _images(root: Path) -> list[Path]:
+def _images(root: Path) -> list[str]:
     found, seen = [], set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
@@ -51,5 +55,6 @@ def _images(root: Path) -> list[Path]:
         names = sorted(
             x for x in names if x.lower().endswith(EXTENSIONS) and not x.startswith(HIDDEN)
         )
-        found += filter(Path.is_file, (Path(folder, name) for name in names))
+        inside = Path(folder).relative_to(root).as_posix()
+        found += [f"{inside}/{name}" for name in names]
     return found
