@@ -14,13 +14,15 @@ import random
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from amc import speed
+from amc import pipeline, speed
 from amc.artifacts import journal
 from amc.cli import main
+from amc.plan import make_plan
 from amc.result import Result
 
 
@@ -45,6 +47,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     journal.INTERVAL, journal.MAX_OVERHEAD = 0, 0.3
     speed.time_together = lambda runtime, forward, models, progress: dict.fromkeys(models, 1.0)
+    pipeline.make_plan = lambda *given: replace(make_plan(*given), recovery_steps=20)
     Result._report = lambda *_: None
     model = options[options.index("--model") :][:2]
     found, rng = [], random.Random(0)

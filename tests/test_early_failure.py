@@ -6,20 +6,20 @@ import math
 import numpy as np
 import pytest
 import torch
+from test_pipeline import run_with
 
 import amc
 from amc import pipeline
 from amc.data import Samples
 from amc.data.splits import split
 from amc.envs import preparation
-from amc.envs.adapters import resolve
 from amc.plan import Plan
 from amc.progress import Progress
 
 
 @pytest.fixture
 def no_slow_work(monkeypatch):
-    monkeypatch.delattr(preparation, "calibrate")
+    monkeypatch.delattr(preparation.Prepared, "_calibrate")
     monkeypatch.delattr(preparation, "synthesise")
 
 
@@ -52,7 +52,7 @@ def test_recovery_passes_over_a_bad_sample_that_was_not_read_ahead(
     notes, progress = [], Progress()
     progress.note = notes.append
     settings = amc.Settings(agent="uniform")
-    [result] = pipeline.run(resolve(tiny_net), Flaky(), None, settings, progress)
+    [result] = run_with(progress, tiny_net, Flaky(), settings)
     assert "recovered" in result.summary.models
     assert any("skipped: reading sample" in note for note in notes)
 

@@ -20,6 +20,7 @@ from amc import job as jobs
 from amc.artifacts import journal
 from amc.data.fingerprint import fingerprint
 from amc.envs.adapters import resolve
+from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.scoring import RotatingScore
 from amc.job import Job
 from amc.result import Result
@@ -83,7 +84,7 @@ def test_ctrl_c_leaves_a_model_and_no_work_is_done_twice(
     whole, work = amc.prune(**options), (len(scores), len(steps))
     scores.clear(), steps.clear()
 
-    breaking(monkeypatch, RotatingScore, "__call__", 6)
+    breaking(monkeypatch, ChannelPruningEnv, "step", 17)
     with pytest.raises(KeyboardInterrupt):
         amc.prune(**options, out=run)
     best = amc.load(run, tiny_net)
@@ -127,7 +128,7 @@ def test_a_full_disk_at_any_write_loses_nothing(options, tiny_net, tmp_path, mon
 @pytest.fixture
 def stopped(cli, monkeypatch):  # noqa: F811
     if not Path("stopped").exists():
-        breaking(monkeypatch, RotatingScore, "__call__", 3)
+        breaking(monkeypatch, ChannelPruningEnv, "step", 7)
         status, _, error = cli(f"{TRAIN} --out stopped")
         assert status == 130 and "best model so far opens as stopped" in error
         assert f"train --resume stopped {OWN}" in error
