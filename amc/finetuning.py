@@ -34,7 +34,7 @@ from amc.pruning.statistics import calibrate
 from amc.result import Pruned, Result
 from amc.runs import SavedRun
 from amc.runtime import fast, restore_like, working
-from amc.settings import Settings, Tuning
+from amc.settings import Error, Settings, Tuning
 from amc.summary import Summary
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import Recipe, Schedule, Trainer, overwrite
@@ -168,9 +168,16 @@ def _train(
     chunks = [Chunk(batch, adapter.forward(subject.model, batch), []) for batch in batches]
     best = fast(clone(run.pruned), subject.device, lambda m: view.forward(m, chunks[0].batch))
 
+    # Distance alone overlooks how sure a classifier is, and divergence hangs on a few samples.
+    errors: list[Error] = (
+        ["metric"] if default_error(adapter) == "metric" else ["distance", "divergence"]
+    )
+
     def error_of(model: nn.Module) -> torch.Tensor:
         outputs = [view.forward(model, chunk.batch) for chunk in chunks]
-        return torch.tensor(score(adapter, default_error(adapter), outputs, chunks).error)
+        return torch.tensor(
+            math.prod(score(adapter, x, outputs, chunks).error for x in errors) ** (1 / len(errors))
+        )
 
     given = error_of(best.requires_grad_(False))
     closing = 2 * (time.monotonic() - start) * (1 + to_measure / plan.selection) + SAVING_SECONDS

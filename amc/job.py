@@ -63,7 +63,7 @@ class Job(Generic[S]):
         if out is not None and resume is not None:
             raise AmcError("a resumed run stays in its folder: leave out --out")
         self.start, self.leader = time.monotonic(), leader
-        self.inputs = {name: given.get(name) for name in INPUTS}
+        self.inputs: dict[str, Any] = {name: given.get(name) for name in INPUTS}
         self.folder: Path | None = None
         self.journal = NO_JOURNAL
         self.beside = False

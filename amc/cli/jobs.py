@@ -70,7 +70,7 @@ def typed(*words: str) -> str:
 
 def _options(args: Any) -> dict[str, tuple[Any, Any]]:
     """The value and the default of each option, whichever group it is in."""
-    found = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for option in fields(args):
         value = getattr(args, option.name)
         found |= _options(value) if is_dataclass(value) else {option.name: (value, option.default)}
