@@ -1,10 +1,8 @@
 """`amc finetune`: the recovery's loop for longer, on a saved run."""
 
-import json
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +13,6 @@ from torch import nn
 
 from amc.artifacts.changes import weights_hash
 from amc.copying import clone
-from amc.data import Samples
 from amc.data.fingerprint import fingerprint
 from amc.data.reading import passing_over_bad, read_ahead
 from amc.data.splits import Splits, split
@@ -26,7 +23,7 @@ from amc.envs.subject import Traced, check_above_chance, examine_model
 from amc.errors import AmcError
 from amc.job import Job
 from amc.measure import measure
-from amc.plan import Plan, default_effort, make_plan
+from amc.plan import Plan, default_effort, plan_as_before
 from amc.progress import SILENT, Progress, Stopwatch
 from amc.pruning.evaluator import Chunk
 from amc.pruning.kept import mask_of
@@ -34,7 +31,7 @@ from amc.pruning.statistics import calibrate
 from amc.result import Pruned, Result
 from amc.runs import SavedRun
 from amc.runtime import fast, restore_like, working
-from amc.settings import Error, Settings, Tuning
+from amc.settings import Error, Tuning
 from amc.summary import Summary
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import Recipe, Schedule, Trainer, overwrite
@@ -109,7 +106,7 @@ def tune(
                 "test data": partial(fingerprint, inputs["test_data"], test),
             }
         )
-        plan, seed = _plan_as_before(path, subject, samples)
+        plan, seed = plan_as_before(path, subject.graph, samples)
         splits = split(samples, plan, seed)
         check_above_chance(subject, splits.training)
         unseen = test or splits.check
@@ -239,18 +236,3 @@ def _batch_size(settings: Tuning, plan: Plan, device: torch.device, team: Team, 
     if batch % unit or batch > most:
         raise AmcError(f"the batch size must be a multiple of {unit}, and at most {most}")
     return batch
-
-
-def _plan_as_before(path: Path, subject: Traced, samples: Samples) -> tuple[Plan, int]:
-    """A plan and a seed that, on the run's own data, hold out the samples that the run did."""
-    plan = make_plan(subject.graph, samples, Settings())
-    with suppress(OSError, ValueError, KeyError):  # only the checkpoint itself has to be there
-        results, settings = (
-            json.loads((path / f"{x}.json").read_bytes()) for x in ("results", "settings")
-        )
-        counts, seed = results["counts"], int(results.get("split_seed", settings["seed"]))
-        held_out = {name: int(counts[name]) for name in ("check", "selection")}
-        same = counts.get("samples", len(samples)) == len(samples) and "synthetic" not in counts
-        fits = min(held_out.values()) > 0 and sum(held_out.values()) <= len(samples) / 4
-        return replace(plan, **held_out) if same and fits else plan, abs(seed)
-    return plan, 0

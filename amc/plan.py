@@ -4,9 +4,12 @@ The counts follow from the model's cost and the data's size, never from the cloc
 repeats. Only a time limit brings the clock in.
 """
 
+import json
 import math
 from collections.abc import Sized
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from amc.graph import ChannelGraph
 from amc.settings import Settings
@@ -103,3 +106,18 @@ def make_plan(
         recovery_steps=int(min(4800 * effort, 32 * (samples - unseen)) / chunk),
         decision=decision,
     )
+
+
+def plan_as_before(path: Path, graph: ChannelGraph, samples: Sized) -> tuple[Plan, int]:
+    """A plan and a seed that, on the run's own data, hold out the samples that the run did."""
+    plan = make_plan(graph, samples, Settings())
+    with suppress(OSError, ValueError, KeyError):  # only the checkpoint itself has to be there
+        results, settings = (
+            json.loads((path / f"{x}.json").read_bytes()) for x in ("results", "settings")
+        )
+        counts, seed = results["counts"], int(results.get("split_seed", settings["seed"]))
+        held_out = {name: int(counts[name]) for name in ("check", "selection")}
+        same = counts.get("samples", len(samples)) == len(samples) and "synthetic" not in counts
+        fits = min(held_out.values()) > 0 and sum(held_out.values()) <= len(samples) / 4
+        return replace(plan, **held_out) if same and fits else plan, abs(seed)
+    return plan, 0

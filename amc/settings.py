@@ -79,11 +79,11 @@ class Settings:
         side = self.resolution
         if side not in (None, "auto") and not (isinstance(side, int) and side > 0):
             raise AmcError(f"resolution is a number of pixels, such as 160, or auto, not {side}")
-        _check_choice("agent", self.agent, get_args(Agent))
-        _check_choice("error", self.error or "distance", get_args(Error))
-        _check_choice("ranking", self.ranking, get_args(Ranking))
-        _check_choice("reward", self.reward, get_args(Reward))
-        _check_choice("runtime", self.runtime, get_args(RuntimeName))
+        check_choice("agent", self.agent, get_args(Agent))
+        check_choice("error", self.error or "distance", get_args(Error))
+        check_choice("ranking", self.ranking, get_args(Ranking))
+        check_choice("reward", self.reward, get_args(Reward))
+        check_choice("runtime", self.runtime, get_args(RuntimeName))
 
     def budgets(self) -> list[dict[str, Limit]]:
         """The limits of each model that the run makes, by kind. There are none under `max_drop`."""
@@ -177,6 +177,6 @@ def is_several(budget: object) -> bool:
     return isinstance(budget, Iterable) and not isinstance(budget, str)
 
 
-def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
+def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise AmcError(f"unknown {option} {value!r}: choose from {', '.join(choices)}")

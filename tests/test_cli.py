@@ -181,7 +181,7 @@ def test_inspect_needs_no_weights(cli, model, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "status", "cause"),
     [
-        ("prune", 2, "train, finetune, inspect"),
+        ("prune", 2, "train, finetune, compress"),
         ("train", 2, "--model is required"),
         ("train --model", 2, "--model needs a value"),
         ("train --model m --flop 0.5", 2, "did you mean --flops?"),

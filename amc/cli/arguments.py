@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
+from amc.compression.settings import CompressSettings
 from amc.settings import LOG_FOLDER, RuntimeName, Settings, Tuning
 
 
@@ -37,6 +38,7 @@ _Budget = Annotated[Any, _read_by(tuple, "BUDGET ...", "*")]
 _Side = Annotated[Any, _read_by(lambda w: int(w[0]) if w[0].isdecimal() else w[0], "N | auto")]
 _LogFolder = Annotated[Any, _read_by(_log_folder, "[DIR]", "*")]
 _Run = Annotated[Path | None, tyro.conf.arg(metavar="RUN")]
+_Amount = Annotated[Any, _read_by(lambda words: words[0], "AMOUNT")]
 _PerChannel = Annotated[tuple[float, ...] | None, tyro.conf.arg(metavar="FLOAT ...")]
 
 
@@ -130,7 +132,7 @@ class Probes(_OnArchitecture):
 @dataclass(frozen=True, kw_only=True)
 class _OnRun:
     run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
-    """The run's folder."""
+    """The run's folder, or an .amcz file."""
     model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
     """Your own model, as it was given to train. A named model needs none."""
     weights: Path | None = None
@@ -162,6 +164,37 @@ class Finetune(_OnRun):
     settings: TuningOptions = field(default_factory=TuningOptions)
 
 
+@dataclass(frozen=True)
+class CompressOptions(CompressSettings):
+    """How to compress."""
+
+    size: _Amount = None
+    """The most bytes that the file may have: 500KB, or 0.1 or 10% of the original's. By default
+    0.1, except for ternary, binary and pattern weights."""
+    params: _Amount = None
+    """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compress:
+    """Pack a saved run, or a model, into one small file. It gets no faster."""
+
+    run: Annotated[_Run, tyro.conf.Positional] = None
+    """The run's folder. Without it, --model is compressed."""
+    model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    """A model, as for train. With a run, only your own model has to be given."""
+    weights: Path | None = None
+    """Trained weights: safetensors or a state dict."""
+    images: Images = field(default_factory=Images)
+    data: Path | None = None
+    """A folder of images or an .npz. Without it, images are synthesised from the model."""
+    test_data: Path | None = None
+    """Used only for the final figures."""
+    out: Path | None = None
+    """A new .amcz file. By default, checkpoints/<model>-<size>.amcz."""
+    settings: CompressOptions = field(default_factory=CompressOptions)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Eval(_OnRun):
     """Measure a saved run on data, beside its original where that is at hand."""
@@ -186,10 +219,11 @@ class Export(_OnRun):
     """The folder to write to. By default, the run's."""
 
 
-Command = Train | Finetune | Inspect | Probes | Eval | Export
+Command = Train | Finetune | Compress | Inspect | Probes | Eval | Export
 COMMANDS: dict[str, Any] = {
     "train": Train,
     "finetune": Finetune,
+    "compress": Compress,
     "inspect": Inspect,
     "eval": Eval,
     "export": Export,

@@ -10,8 +10,9 @@ from rich.console import Console
 
 from amc import wording
 from amc.artifacts.folder import check_writable
-from amc.cli.arguments import Command, Eval, Export, Finetune, Inspect, Probes, Train
+from amc.cli.arguments import Command, Compress, Eval, Export, Finetune, Inspect, Probes, Train
 from amc.cli.bars import Bars
+from amc.cli.compress import compress_command
 from amc.cli.jobs import command_of, own_model, typed
 from amc.cli.tables import print_curve, print_figures, print_inspection, print_summary
 from amc.finetuning import tune
@@ -27,6 +28,9 @@ from amc.training.team import joined
 def execute(command: Command) -> None:
     console = _console()
     match command:
+        case Compress(run=run, model=model, out=out, settings=settings):
+            inputs = {name: getattr(command, name) for name in ("data", "test_data", "weights")}
+            compress_command(console, run, model, out, settings, **inputs, **asdict(command.images))
         case Inspect():
             _inspect(command, console)
         case Probes():
