@@ -10,10 +10,11 @@ from torch.nn import functional as F
 from amc.data import Samples
 from amc.envs.allocation import sensitivity
 from amc.envs.preparation import prepare_for_env
-from amc.training.augment import augment
+from amc.training.augment import augment, mix, warp
 from amc.training.distil import Student, Teacher
 from amc.training.loop import Recipe, Schedule, Trainer
 from amc.training.optimizer import WhitenedAdam
+from amc.training.team import Team
 
 
 def augmented(batch, small=False):
@@ -124,3 +125,23 @@ def test_a_model_that_takes_only_one_large_size_is_trained_at_that_size():
     model = nn.Sequential(nn.Conv2d(1, 8, 32, 32), nn.ReLU(), nn.Flatten(), nn.Linear(128, 4))
     pruned, trained = distilled(model, torch.randn(64, 1, 128, 128), 2)
     assert not torch.equal(trained[-1].weight, pruned[-1].weight)
+
+
+def test_a_mixed_image_has_the_share_of_itself_that_is_reported():
+    images = torch.arange(32.0).view(32, 1, 1, 1).expand(32, 3, 16, 16)
+    (mixed, labels), share = mix((images, torch.arange(32)), torch.Generator().manual_seed(0))
+    own, other = torch.arange(32.0), (torch.arange(32) ^ 1).float()
+    torch.testing.assert_close(mixed.mean((1, 2, 3)), share * own + (1 - share) * other)
+    assert 0.4 < share.min() < share.max() == 1 and torch.equal(labels, torch.arange(32))
+
+
+def test_a_team_warps_and_mixes_as_one_process_does(tiny_images):
+    def changed(images, team):
+        generator = torch.Generator().manual_seed(0)
+        return mix(augment(warp(images, generator, team), False, generator, team), generator, team)[
+            0
+        ]
+
+    whole, halves = changed(tiny_images, Team()), enumerate(tiny_images.chunk(2))
+    assert not torch.allclose(whole, tiny_images)
+    torch.testing.assert_close(torch.cat([changed(x, Team(i, 2)) for i, x in halves]), whole)

@@ -13,10 +13,9 @@ from amc.training.team import ALONE, Team
 
 CROP = 5 / 7
 MIN_SIDE = 128
-ZOOM = 0.0
-MIX = 0.0
-CUT = 0.0
-COLOUR = 0.0
+ZOOM, SKEW, COLOUR = 0.3, 0.12, 0.2
+MIXED = 0.6
+"""The share of the images that are mixed."""
 
 
 def augment(
@@ -49,53 +48,38 @@ def augment(
 
 
 def warp(batch: Any, generator: torch.Generator, team: Team = ALONE) -> Any:
-    """Zoom in or out, stretch, turn a little and tint."""
-    if image_size(batch) is None:
+    """Zoom in or out, stretch and turn a little, and change a colour image's contrast and tint."""
+    if (draws := _draws(batch, 10, generator, team)) is None:
         return batch
-    count = len(next(filter(is_images, tree_leaves(batch)))) * team.size
-    draws = 2 * torch.rand(count, 12, generator=generator)[team.part(count)] - 1
+    skew, zoom, contrast, brightness, tint = (2 * draws - 1).split([4, 1, 1, 1, 3], 1)
+    matrices = torch.eye(2).to(draws) + SKEW * skew.view(-1, 2, 2)
+    matrices = F.pad(matrices * (ZOOM * zoom[..., 0]).exp(), (0, 1))
 
     def transform(x: Tensor) -> Tensor:
-        d = draws.to(x)
-        if ZOOM:
-            linear = (torch.eye(2).to(x) + 0.4 * ZOOM * d[:, :4].view(-1, 2, 2)) * (
-                ZOOM * d[:, 4, None, None]
-            ).exp()
-            x = F.grid_sample(
-                x,
-                F.affine_grid(F.pad(linear, (0, 1)), list(x.shape), False),
-                "bilinear",
-                "reflection",
-                False,
-            )
-        if COLOUR and x.shape[1] == 3:
-            x = (
-                x * (COLOUR * d[:, 5, None, None, None]).exp()
-                + COLOUR * (d[:, 6, None] + 0.5 * d[:, 7:10])[..., None, None]
-            )
-        return x
+        grid = F.affine_grid(matrices, list(x.shape), align_corners=False)
+        x = F.grid_sample(x, grid, padding_mode="reflection", align_corners=False)
+        if x.shape[1] != 3:
+            return x
+        spread = x.std((1, 2, 3), keepdim=True)
+        return x * (COLOUR * contrast).exp() + COLOUR * spread * (brightness + tint / 2)
 
     return _on_images(transform, batch)
 
 
 def mix(batch: Any, generator: torch.Generator, team: Team = ALONE) -> tuple[Any, Tensor | None]:
-    """Blend each image with its neighbour in the batch. Also gives each one's own share."""
-    if (size := image_size(batch)) is None:
+    """Blend some images with their partner, and give others a box out of it (mixup and CutMix).
+
+    Also returns the share of each image that is its own, at least a half.
+    """
+    if (draws := _draws(batch, 4, generator, team)) is None:
         return batch, None
-    first = next(filter(is_images, tree_leaves(batch)))
-    count = len(first) * team.size
-    kind, amount, y, x = (
-        torch.rand(count, 4, generator=generator)[team.part(count)]
-        .to(first)
-        .T[..., None, None, None]
-    )
-    rows, columns = (torch.linspace(0, 1, side).to(first) for side in size)
+    kind, amount, top, left = draws.split(1, 1)
+    rows, columns = (torch.linspace(0, 1, side).to(draws) for side in image_size(batch) or ())
     side = (amount / 2).sqrt()
-    y, x = y * (1 - side), x * (1 - side)
-    box = (rows[:, None] >= y) & (rows[:, None] < y + side) & (columns >= x) & (columns < x + side)
-    other = (kind < MIX) * amount / 2 + (kind > 1 - CUT) * box
-    blended = _on_images(lambda images: images.lerp(partners(images), other), batch)
-    return blended, 1 - other.mean((1, 2, 3))
+    rows, columns = rows[:, None] - top * (1 - side), columns - left * (1 - side)
+    box = (rows >= 0) & (rows < side) & (columns >= 0) & (columns < side)
+    other = (kind < MIXED / 2) * amount / 2 + (kind > 1 - MIXED / 2) * box
+    return _on_images(lambda x: x.lerp(partners(x), other), batch), 1 - other.mean((1, 2, 3))
 
 
 def partners(x: Tensor) -> Tensor:
@@ -105,3 +89,12 @@ def partners(x: Tensor) -> Tensor:
 
 def _on_images(transform: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return tree_map(lambda leaf: transform(leaf) if is_images(leaf) else leaf, batch)
+
+
+def _draws(batch: Any, count: int, generator: torch.Generator, team: Team) -> Tensor | None:
+    """Uniform numbers for each image, as (images, count, 1, 1); None if there are no images."""
+    if image_size(batch) is None:
+        return None
+    images = next(filter(is_images, tree_leaves(batch)))
+    total = len(images) * team.size
+    return torch.rand(total, count, 1, 1, generator=generator)[team.part(total)].to(images)
