@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from amc.errors import AmcError
 from amc.limits import Limit
-from amc.settings import _check_choice as check_choice
+from amc.settings import check_choice
 
 Quantizer = Literal["codebook", "ternary", "binary", "pattern", "none"]
 SparsityAgent = Literal["ddpg", "sensitivity", "threshold"]
