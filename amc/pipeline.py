@@ -9,26 +9,26 @@ from torch import nn
 
 from amc.artifacts.changes import weights_hash
 from amc.artifacts.folder import check_writable, free_path
+from amc.artifacts.job import Job
 from amc.cluster import hire
-from amc.conclusion import conclude
 from amc.cost.model import Limits
 from amc.data import Samples
 from amc.data.fingerprint import fingerprint
 from amc.data.reading import read_ahead
 from amc.data.splits import Splits
-from amc.drafting import Draft, Drafter
 from amc.envs.adapters import Adapter, resolve
 from amc.envs.preparation import Prepared, gather
 from amc.envs.subject import examine
 from amc.errors import AmcError
-from amc.job import Job
-from amc.pacing import Pace, TimedPace
+from amc.phases.conclusion import conclude
+from amc.phases.drafting import Draft, Drafter
+from amc.phases.pacing import Pace, TimedPace
+from amc.phases.tolerance import within_drop
 from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress, Stopwatch
 from amc.result import Result
 from amc.runtime import working
 from amc.settings import Settings, is_several
-from amc.tolerance import within_drop
 
 
 def prune(
@@ -71,7 +71,9 @@ def run(
         _check_tensorboard(settings.tensorboard)
         adapter, samples, test = _open_inputs(job, watch, default_folder)
         with hire(settings.workers, watch, settings.device) as workers:
-            subject, journal = examine(adapter, samples, settings, test, watch), job.journal
+            journal = job.journal
+            subject = examine(adapter, samples, settings, test, watch, journal)
+            job.check("architecture", lambda: {"architecture": subject.graph.signature()})
             if settings.time_limit is None:
                 pace = Pace(make_plan(subject.graph, samples, settings), settings, watch)
             else:
@@ -106,12 +108,13 @@ def _open_inputs(
     for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
         progress.note(note)
     job.check(
-        {
-            "weights": lambda: weights_hash(adapter.build())[:16],
-            "preprocessing": lambda: adapter.preprocessing,
-            "data": lambda: fingerprint(inputs["data"], samples),
-            "test data": lambda: fingerprint(inputs["test_data"], test),
-        }
+        "inputs",
+        lambda: {
+            "weights": weights_hash(adapter.build())[:16],
+            "preprocessing": adapter.preprocessing,
+            "data": fingerprint(inputs["data"], samples),
+            "test data": fingerprint(inputs["test_data"], test),
+        },
     )
     return adapter, samples, test
 

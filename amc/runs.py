@@ -11,6 +11,7 @@ from torch import nn
 
 from amc.artifacts.changes import weights_hash
 from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
+from amc.artifacts.folder import MANIFEST, best_so_far
 from amc.blame import users_code
 from amc.compression.packed import read_packed
 from amc.data import Samples
@@ -106,7 +107,7 @@ def export(
         run.pruned,
         adapter.forward,
         example,
-        Path(out or (Path(path).with_suffix("") if Path(path).expanduser().is_file() else path)),
+        Path(out or _home_of_exports(Path(path).expanduser())),
         [formats] if isinstance(formats, str) else formats,
         int8,
         samples and samples.map(shrink),
@@ -161,6 +162,14 @@ def _read(path: Path) -> Checkpoint:
     path = path.expanduser()
     packed = path.is_file() or (path.suffix == ".amcz" and not path.is_dir())
     return read_packed(path) if packed else read_checkpoint(path)
+
+
+def _home_of_exports(path: Path) -> Path:
+    """An unfinished run's exports must not pass for those of its final model."""
+    if path.is_file():
+        return path.with_suffix("")
+    best = None if (path / MANIFEST).exists() else best_so_far(path)
+    return path / f"{best.name}-export" if best else path
 
 
 def _has_own_inputs(adapter: Adapter) -> bool:

@@ -172,6 +172,11 @@ def _limits(kind: str, given: Budget) -> list[Limit]:
     return [Limit.read(kind, value) for value in values]
 
 
+def names_code(model: object) -> bool:
+    """Whether a model is given as `file.py:name`."""
+    return isinstance(model, str) and (".py:" in model or model.endswith(".py"))
+
+
 def is_several(budget: object) -> bool:
     """Whether a budget is given as a list, of however many values."""
     return isinstance(budget, Iterable) and not isinstance(budget, str)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from amc import wording
+from amc.artifacts.journal import Journal
 from amc.artifacts.program import portable
 from amc.cost.count import count_flops
 from amc.cost.model import Cost, FlopsCost, Limits, ParamsCost, Span
@@ -58,6 +59,7 @@ class Costing:
         settings: Settings,
         runtime: Runtime,
         progress: Progress,
+        journal: Journal,
     ) -> None:
         self.adapter, self.model, self.example = adapter, model, example
         self.graph, self.runtime = graph, runtime
@@ -76,7 +78,7 @@ class Costing:
         if settings.latency is not None:
             timings = settings.timings and Path(settings.timings).expanduser()
             self._latency = latency_model(
-                runtime, model, adapter.forward, example, graph, progress, timings or None
+                runtime, model, adapter.forward, example, graph, progress, timings or None, journal
             )
             self.widths = [self._latency.widths(group) for group in graph.groups]
         if settings.resolution == "auto":

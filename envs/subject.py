@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from amc.artifacts.journal import NO_JOURNAL, Journal
 from amc.blame import users_code
 from amc.copying import clone, move
 from amc.data import MIN_SAMPLES, Samples
@@ -59,6 +60,7 @@ def examine(
     settings: Settings,
     test: Samples | None = None,
     progress: Progress = SILENT,
+    journal: Journal = NO_JOURNAL,
 ) -> Subject:
     """Raise `AmcError` if the model, the samples or the budget will not do."""
     if samples is None and settings.max_drop is not None:
@@ -77,7 +79,7 @@ def examine(
         if settings.max_drop and default_error(adapter) != "metric":
             raise AmcError("--max-drop needs class scores, or an adapter with a score of its own")
     runtime = Runtime(settings.runtime, settings.threads, settings.batch, str(traced.device))
-    costing = Costing(adapter, model, example, graph, settings, runtime, progress)
+    costing = Costing(adapter, model, example, graph, settings, runtime, progress, journal)
     return Subject(**vars(traced), costing=costing)
 
 
@@ -218,8 +220,8 @@ def _differentiable(adapter: Adapter, model: nn.Module, example: Any, needed: bo
     sums = [leaf.sum() for leaf in tree_leaves(outputs) if getattr(leaf, "requires_grad", False)]
     if not sums and needed:
         raise AmcError(
-            "recovery needs gradients, and the model's outputs have none: "
-            "take no_grad or detach out of its forward, or use --no-recover"
+            "training needs gradients, and the model's outputs have none: "
+            "take no_grad or detach out of its forward, or prune with --no-recover"
         )
     try:
         torch.autograd.backward(sums)

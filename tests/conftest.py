@@ -5,8 +5,8 @@ import torch
 from networks import classifier, conv_bn
 from oracle import fit_statistics
 
-from amc import speed
 from amc.cost.count import count_params
+from amc.phases import speed
 
 
 @pytest.fixture(autouse=True)

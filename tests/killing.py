@@ -19,9 +19,10 @@ from pathlib import Path
 
 import torch
 
-from amc import pipeline, speed
+from amc import pipeline
 from amc.artifacts import journal
 from amc.cli import main
+from amc.phases import speed
 from amc.plan import make_plan
 from amc.result import Result
 

@@ -20,17 +20,18 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import amc
-from amc import latency, speed
+from amc import latency
 from amc.cost.model import as_one
 from amc.data.resizing import resized
 from amc.envs import preparation
 from amc.envs.adapters import resolve
 from amc.latency import profiling
 from amc.limits import Limit
+from amc.phases import speed
+from amc.phases.tolerance import Comparison
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
 from amc.runs import evaluate
-from amc.tolerance import Comparison
 
 
 def params_of(model):

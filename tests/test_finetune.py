@@ -17,8 +17,8 @@ from test_resume import breaking
 from torch.nn import functional as F
 
 import amc
-from amc import finetuning
 from amc.data import Samples
+from amc.phases import tuning
 from amc.result import Result
 from amc.training import feed, loop
 from amc.training.distil import Student
@@ -63,7 +63,7 @@ def test_it_follows_the_original_better_and_leaves_the_run_alone(
 
 
 def test_a_training_that_harms_gives_the_model_back(tune, run, tiny_net, monkeypatch):
-    monkeypatch.setattr(finetuning, "RECIPE", replace(finetuning.RECIPE, rate=1e3))
+    monkeypatch.setattr(tuning, "RECIPE", replace(tuning.RECIPE, rate=1e3))
     assert same_weights(tune().model, amc.load(run, tiny_net))
 
 

@@ -22,12 +22,13 @@ from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 import amc
-from amc import pacing, pipeline, recovery, speed
+from amc import pipeline
+from amc.artifacts.job import Job
 from amc.data import Samples
 from amc.data.splits import split
 from amc.graph import trace
-from amc.job import Job
 from amc.latency import time_together
+from amc.phases import pacing, recovery, speed
 from amc.plan import make_plan
 
 

@@ -16,13 +16,13 @@ from test_cli import IMAGES, cli, project  # noqa: F401
 from test_pipeline import flops_of, same_weights, short_plans  # noqa: F401
 
 import amc
-from amc import job as jobs
+from amc.artifacts import job as jobs
 from amc.artifacts import journal
+from amc.artifacts.job import Job
 from amc.data.fingerprint import fingerprint
 from amc.envs.adapters import resolve
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.scoring import RotatingScore
-from amc.job import Job
 from amc.result import Result
 from amc.training.optimizer import WhitenedAdam
 
@@ -191,6 +191,27 @@ def test_two_processes_cannot_write_one_run(tmp_path):
             other = subprocess.run(line, capture_output=True, text=True)
             assert other.returncode == 1 and "another process is writing" in other.stderr
         assert (tmp_path / "run/unfinished/request.json").exists()
+
+
+def test_a_folder_of_the_users_own_called_unfinished_is_left_alone(cli, tmp_path):  # noqa: F811
+    (thesis := tmp_path / "unfinished/thesis.txt").parent.mkdir()
+    thesis.write_text("mine")
+    assert cli(f"train --resume {tmp_path}")[0] == cli(f"{TRAIN} --out {tmp_path}")[0] == 1
+    assert list(thesis.parent.iterdir()) == [thesis]
+
+
+def test_another_architecture_with_the_same_weights_is_refused(cli, stopped):  # noqa: F811
+    Path("tanh.py").write_text(Path("net.py").read_text().replace("ReLU", "Tanh"))
+    assert (
+        "other architecture (operators)" in cli("train --resume stopped --model tanh.py:build")[2]
+    )
+
+
+def test_only_a_file_of_code_must_be_named_again(tmp_path):
+    with Job(amc.Settings, {"model": "timm:regnetx_002.pycls_in1k"}, out=tmp_path):
+        pass
+    with Job(amc.Settings, {}, resume=tmp_path) as job:
+        assert job.inputs["model"] == "timm:regnetx_002.pycls_in1k"
 
 
 def test_bad_input_leaves_no_folder(cli):  # noqa: F811

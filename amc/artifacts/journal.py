@@ -28,7 +28,7 @@ class Journal:
     """Without a folder, it keeps nothing."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder
+        self.folder, self._advanced = folder, False
         self._next = time.monotonic() + INTERVAL
 
     def keep(self, name: str, compute: Callable[[], T]) -> T:
@@ -75,6 +75,7 @@ class Journal:
 
         metadata = {"value": json.dumps(value, default=store)}
         replace_file(self.folder / f"{name}.safetensors", safetensors.torch.save(tensors, metadata))
+        self._advanced = True
         self._next = start + max(INTERVAL, (time.monotonic() - start) / MAX_OVERHEAD)
 
     @contextmanager
@@ -83,8 +84,9 @@ class Journal:
         try:
             yield
         except KeyboardInterrupt:
-            if self.folder is not None and (write := best()):
-                last = best_so_far(self.folder.parent)
+            last = self.folder and best_so_far(self.folder.parent)
+            # A resumed run that is still catching up has less to offer than it left before.
+            if self.folder and (self._advanced or not last) and (write := best()):
                 number = int(last.name.removeprefix("best-")) + 1 if last else 1
                 with staged(self.folder / f"best-{number}") as folder:
                     write(folder)

@@ -4,11 +4,11 @@ import re
 import sys
 from collections.abc import Sequence
 
+from amc.artifacts.job import Finished
 from amc.cli.arguments import Finetune, Train
 from amc.cli.jobs import job_of, next_steps
 from amc.cli.parsing import UsageError, parse
 from amc.errors import AmcError
-from amc.job import Finished
 
 
 def main(argv: Sequence[str] | None = None) -> int:

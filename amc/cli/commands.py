@@ -10,6 +10,7 @@ from rich.console import Console
 
 from amc import wording
 from amc.artifacts.folder import check_writable
+from amc.artifacts.job import Job
 from amc.cli.arguments import Command, Compress, Eval, Export, Finetune, Inspect, Probes, Train
 from amc.cli.bars import Bars
 from amc.cli.compress import compress_command
@@ -17,7 +18,6 @@ from amc.cli.jobs import command_of, own_model, typed
 from amc.cli.tables import print_curve, print_figures, print_inspection, print_summary
 from amc.finetuning import tune
 from amc.inspection import architecture, inspect, probes
-from amc.job import Job
 from amc.latency import Runtime
 from amc.result import REPORT
 from amc.runs import evaluate, export

@@ -13,6 +13,7 @@ from amc.cli.tables import print_figures
 from amc.compression.result import SUFFIX, Compressed, check_new_file, free_file
 from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
+from amc.settings import names_code
 
 NO_FASTER = (
     "This shrinks the file, not the run time: the model is unpacked to dense float32 weights. "
@@ -41,7 +42,7 @@ def compress_command(
     # Should `out` have been taken in the meantime, a numbered name saves the work.
     path = result.save(out and free_file(out))
     print_compressed(console, result)
-    argument = ", model=<your unpruned model>" if model and ".py:" in model else ""
+    argument = ", model=<your unpruned model>" if names_code(model) else ""
     console.print(f"\nSaved. In Python: amc.load({str(path)!r}{argument})", soft_wrap=True)
     return path
 

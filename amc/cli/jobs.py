@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from amc.artifacts.folder import UNFINISHED, best_so_far
+from amc.artifacts.job import PATHS, Job
 from amc.cli.arguments import Finetune, Train
-from amc.job import PATHS, Job
-from amc.settings import Settings, Tuning
+from amc.settings import Settings, Tuning, names_code
 
 
 def job_of(args: Train | Finetune, argv: Sequence[str]) -> Job[Any]:
@@ -24,7 +24,8 @@ def job_of(args: Train | Finetune, argv: Sequence[str]) -> Job[Any]:
         given = {name: value for name, value in given.items() if name in named}
     if isinstance(args, Train):
         return Job(Settings, given, out, resume)
-    return Job(Tuning, given, out, resume, leader=os.environ.get("RANK", "0") == "0")
+    leader = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK") == "0"
+    return Job(Tuning, given, out, resume, leader)
 
 
 def command_of(args: Train | Finetune, job: Job[Any]) -> str:
@@ -55,7 +56,7 @@ def next_steps(job: Job[Any]) -> list[str]:
 def own_model(job: Job[Any]) -> list[str]:
     """A run never imports the file that it names, so each later command must name it."""
     model = job.inputs["model"]
-    return ["--model", model] if ".py:" in (model or "") else []
+    return ["--model", model] if names_code(model) else []
 
 
 def typed(*words: str) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from amc.data.batches import nbytes
-from amc.data.folders import EXTENSIONS, HIDDEN
+from amc.data.folders import walk
 from amc.data.samples import Samples
 
 MAX_BYTES = 256 << 20
@@ -26,7 +26,8 @@ def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
     digest, most = hashlib.sha256(), MAX_BYTES // nbytes(samples[:1].batch())
     if isinstance(data, str | os.PathLike):
         root, most = Path(data).expanduser(), 2  # these two show the preprocessing
-        names = _images(root) if root.is_dir() else [""]
+        paths = walk(root, set()) if root.is_dir() else [str(root)]
+        names = [path.removeprefix(str(root)).lstrip(os.sep) for path in paths]
         digest.update(os.fsencode("\n".join(names)))
         files = [root / name for name in names[:: len(names) // MAX_FILES + 1]]
         files = list(filter(Path.is_file, files))
@@ -42,19 +43,3 @@ def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
         for leaf in filter(torch.is_tensor, tree_leaves(samples[index : index + 1].batch())):
             digest.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return {"samples": len(samples), "content": digest.hexdigest()[:16]}
-
-
-def _images(root: Path) -> list[str]:
-    found, seen = [], set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        real = os.path.realpath(folder)
-        subfolders[:] = sorted(
-            x for x in subfolders if not x.startswith(HIDDEN) and real not in seen
-        )
-        seen.add(real)
-        names = sorted(
-            x for x in names if x.lower().endswith(EXTENSIONS) and not x.startswith(HIDDEN)
-        )
-        inside = Path(folder).relative_to(root).as_posix()
-        found += [f"{inside}/{name}" for name in names]
-    return found

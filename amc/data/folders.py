@@ -38,7 +38,7 @@ def from_folder(
         folders, loose = _list(root)
         notes.append(f"The {'test ' if test else ''}images are those in {root}.")
     seen = {root.resolve()}
-    groups = [loose, *(_walk(root / name, seen) for name in folders)]
+    groups = [loose, *(walk(root / name, seen) for name in folders)]
     if not any(groups):
         raise AmcError(f"no images ({', '.join(EXTENSIONS)}) in {root}")
     preprocessing.require()
@@ -110,10 +110,10 @@ def _list(folder: Path) -> tuple[list[str], list[str]]:
     return sorted(folders, key=composed), sorted(paths, key=composed)
 
 
-def _walk(folder: Path, seen: set[Path]) -> list[str]:
+def walk(folder: Path, seen: set[Path]) -> list[str]:
     """The images under a folder. Links are followed, but never to the same folder twice."""
     if (real := folder.resolve()) in seen:
         return []
     seen.add(real)
     folders, paths = _list(folder)
-    return paths + [path for name in folders for path in _walk(folder / name, seen)]
+    return paths + [path for name in folders for path in walk(folder / name, seen)]

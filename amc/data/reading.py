@@ -10,6 +10,9 @@ from amc.errors import AmcError
 from amc.plan import CHUNK
 from amc.progress import Progress
 
+MAX_FAILURES = 20
+"""Batches in a row. Then the data has gone, and the run stops while it can still be resumed."""
+
 
 def read_ahead(parts: Iterable[Samples], progress: Progress, phase: str) -> None:
     """Name any bad image now, and raise for any other bad sample. The cache keeps what fits."""
@@ -28,10 +31,16 @@ def tell_skipped(samples: Samples, progress: Progress) -> None:
 def passing_over_bad(samples: Samples, progress: Progress) -> Samples:
     """For more samples than were read ahead: a batch that raises gives way to the first."""
 
+    failures = 0
+
     def fetch(positions: np.ndarray) -> Batch:
+        nonlocal failures
         try:
-            return samples[positions].batch()
+            batch, failures = samples[positions].batch(), 0
+            return batch
         except AmcError as error:
+            if (failures := failures + 1) > MAX_FAILURES:
+                raise
             progress.note(f"A batch was skipped: {error}")
             return samples[: len(positions)].batch()
         finally:

@@ -1,5 +1,6 @@
 """The result of tracing: slice a model by it, and verify what was sliced."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,14 @@ class ChannelGraph:
     def operators(self) -> list[Op]:
         """Those of eval mode, in running order."""
         return self._programs[0].ops
+
+    def signature(self) -> dict[str, str]:
+        """Short hashes that change with the operators that run, and with what may be pruned."""
+        parts = {
+            "operators": [op.name for op in self.operators],
+            "groups": [(group.name, *map(int, group.widths)) for group in self.groups],
+        }
+        return {key: hashlib.sha256(repr(x).encode()).hexdigest()[:8] for key, x in parts.items()}
 
     def dims_of(self, tensor: str | Value) -> list[Ids]:
         """The bundles along each dimension that can change length. A parameter goes by name."""

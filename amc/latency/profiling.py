@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import nn
 
+from amc.artifacts.journal import NO_JOURNAL, Journal
 from amc.artifacts.program import Forward
 from amc.data import Batch
 from amc.errors import AmcError
@@ -26,6 +27,7 @@ def latency_model(
     graph: ChannelGraph,
     progress: Progress = SILENT,
     timings: Path | None = None,
+    journal: Journal = NO_JOURNAL,
 ) -> LatencyModel:
     """Fit a latency model to the timings of a few pruned copies of `model`.
 
@@ -33,22 +35,23 @@ def latency_model(
         example: the two samples that `graph` was traced on.
         timings: a folder of `write_probes`, filled in. Then nothing is timed here.
     """
-    if timings is not None:
-        fitted, odd = fit(graph, runtime.batch, read_timings(timings, runtime, graph))
-        if odd:
+
+    def brought(folder: Path) -> dict[str, float]:
+        if odd := fit(graph, runtime.batch, seconds := read_timings(folder, runtime, graph))[1]:
             raise AmcError(
-                f"{Path(timings, SHEET)}: the timings contradict each other, most of all that of "
+                f"{Path(folder, SHEET)}: the timings contradict each other, most of all that of "
                 f"{odd}.onnx: check the rows, or time them again on an idle device"
             )
-        return fitted
+        return seconds
 
-    probes = distinct(design(graph))
-    key = [fingerprint(graph), probes, runtime.identity()]
-    if seconds := cache.load(key, probes):
-        fitted, odd = fit(graph, runtime.batch, seconds)
-        if not odd:
-            return fitted
-    models = {name: (build(graph, model, widths), example) for name, widths in probes.items()}
-    seconds = time_together(runtime, forward, models, progress)
-    cache.store(key, seconds)
+    def timed() -> dict[str, float]:
+        probes = distinct(design(graph))
+        key = [fingerprint(graph), probes, runtime.identity()]
+        if (seconds := cache.load(key, probes)) and not fit(graph, runtime.batch, seconds)[1]:
+            return seconds
+        models = {name: (build(graph, model, widths), example) for name, widths in probes.items()}
+        cache.store(key, seconds := time_together(runtime, forward, models, progress))
+        return seconds
+
+    seconds = journal.keep("timings", timed if timings is None else lambda: brought(timings))
     return fit(graph, runtime.batch, seconds)[0]

@@ -15,6 +15,7 @@ from amc.data import Samples
 from amc.data.resizing import output_shapes
 from amc.plan import CHUNK
 from amc.progress import SILENT, Progress
+from amc.pruning.distance import alone
 from amc.training.augment import augment, mix, warp
 from amc.training.distil import Lesson, Student, Weights
 from amc.training.feed import Feed
@@ -82,8 +83,9 @@ class Trainer:
             self._backward(student, self._trial)
         except CheckpointError:
             student.unfold()
-        if recipe.mixed_precision and _has_bfloat16(student.device):
-            self._try_bfloat16()
+        if recipe.mixed_precision:
+            usable = torch.tensor(float(_has_bfloat16(student.device) and self._suits_bfloat16()))
+            student.precision = torch.bfloat16 if team.pool(usable) == 1 else None
         student.zero_grad()
 
     def run(
@@ -137,17 +139,17 @@ class Trainer:
             batch, share = mix(batch, self.generator, self.team)
         return self.student.lesson(batch, share)
 
-    def _try_bfloat16(self) -> None:
-        """Keep to float32 if an operator lacks the type, or if rounding would drown the error."""
-        student, pool = self.student, self.team.pool
-        exact = student.feature_error(self._trial, pool)
+    @torch.enable_grad()
+    def _suits_bfloat16(self) -> bool:
+        """Not if an operator lacks the type, or if rounding would drown the error."""
+        student, trial = self.student, self._trial
+        exact = student.feature_error(trial, alone)
         student.precision = torch.bfloat16
         try:
-            self._backward(student, self._trial)
-            usable = student.feature_error(self._trial, pool) < 1.1 * exact
+            student(trial, self.recipe.weights, alone).backward()
+            return student.feature_error(trial, alone) < 1.1 * exact
         except RuntimeError:
-            usable = False
-        student.precision = student.precision if usable else None
+            return False
 
 
 @torch.no_grad()

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from amc.errors import AmcError
+
 T = TypeVar("T")
 
 
@@ -53,10 +55,14 @@ ALONE = Team()
 @contextmanager
 def joined() -> Iterator[Team]:
     """The team that a launcher's environment describes, or that the caller has set up."""
-    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    ours = os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized()
     if ours:
         nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+        try:
+            dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+        except (ValueError, dist.DistError) as error:
+            cause = str(error).partition("\n")[0]
+            raise AmcError(f"WORLD_SIZE is set, but no team could be joined: {cause}") from error
     try:
         running = dist.is_available() and dist.is_initialized()
         yield Team(dist.get_rank(), dist.get_world_size()) if running else ALONE

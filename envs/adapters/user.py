@@ -20,6 +20,7 @@ from amc.envs.adapters.options import Size, Statistic, set_preprocessing
 from amc.envs.adapters.weights import Weights
 from amc.errors import AmcError
 from amc.graph.slicing import named_tensors
+from amc.settings import names_code
 
 
 class ModuleAdapter(Adapter):
@@ -48,7 +49,7 @@ def resolve(
     if isinstance(model, Adapter) and model.source and unchanged:
         return model  # resolved before
     loaded = None if weights is None else Weights(weights)
-    if isinstance(model, str) and not (".py:" in model or model.endswith(".py")):
+    if isinstance(model, str) and not names_code(model):
         return by_name(model, loaded, input_size, mean, std)
 
     adapter = _from_file(model) if isinstance(model, str) else _from_object(model, "model")

@@ -15,13 +15,13 @@ from torch import nn
 
 from amc.copying import clone
 from amc.data import Samples
-from amc.drafting import Draft, Drafter
 from amc.envs.adapters import Adapter
 from amc.envs.allocation import sensitivity
 from amc.envs.costing import View
 from amc.envs.problem import Allocation
 from amc.envs.scoring import ERRORS
-from amc.pacing import ATTEMPTS
+from amc.phases.drafting import Draft, Drafter
+from amc.phases.pacing import ATTEMPTS
 from amc.pruning.evaluator import Chunk
 from amc.summary import Drop
 

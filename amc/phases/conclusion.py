@@ -6,15 +6,15 @@ from dataclasses import asdict, replace
 from amc import wording
 from amc.cost.model import as_one
 from amc.data import Samples
-from amc.drafting import Draft, Drafter
 from amc.envs.adapters import Adapter
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation
 from amc.measure import measure
+from amc.phases.drafting import Draft, Drafter
+from amc.phases.speed import Sized, time_all
+from amc.phases.tolerance import measured_drop
 from amc.result import Result
-from amc.speed import Sized, time_all
 from amc.summary import Episode, Figures, Summary
-from amc.tolerance import measured_drop
 
 CURVE = (0.7, 1.4)
 """A single budget gets a curve from the sensitivity rule at these multiples of it."""

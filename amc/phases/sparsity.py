@@ -25,7 +25,7 @@ from amc.envs.warm_start import AroundSensitivity
 from amc.plan import Plan
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk, Evaluator
-from amc.selection import finalists, race, shortlist
+from amc.phases.selection import finalists, race, shortlist
 
 EPISODES = 80
 PROBE_SAMPLES = 400

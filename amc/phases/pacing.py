@@ -78,7 +78,7 @@ class TimedPace(Pace):
         if fixed > max(share, 0.5) * left and not kept:
             needed = math.ceil(1.1 * (settings.time_limit - left + 2 * fixed))
             raise AmcError(f"the time limit is too short: this run needs {needed} s")
-        journal.put("plan", asdict(plan))
+        journal.keep("plan", lambda: asdict(plan))
         super().__init__(plan, settings, watch)
 
     def search(self) -> tuple[int, float]:

@@ -14,13 +14,9 @@ from amc.cost.model import Limits
 from amc.envs.allocation import sensitivity, uniform
 from amc.envs.preparation import ModelProblem, Prepared
 from amc.envs.problem import Policy
-from amc.pacing import Pace
-from amc.pruning.evaluator import Chunk
-from amc.pruning.kept import channels_of
-from amc.recovery import recover
-from amc.result import Pruned
-from amc.runtime import restore_like
-from amc.selection import (
+from amc.phases.pacing import Pace
+from amc.phases.recovery import recover
+from amc.phases.selection import (
     Builder,
     build_all,
     carry_over,
@@ -30,7 +26,11 @@ from amc.selection import (
     remembering,
     shortlist,
 )
-from amc.speed import confirm_latency
+from amc.phases.speed import confirm_latency
+from amc.pruning.evaluator import Chunk
+from amc.pruning.kept import channels_of
+from amc.result import Pruned
+from amc.runtime import restore_like
 
 BASELINE_EPISODES = 3
 

@@ -28,18 +28,20 @@ from amc.artifacts.folder import (
 )
 from amc.artifacts.journal import NO_JOURNAL, Journal
 from amc.errors import AmcError
-from amc.settings import Settings, Tuning
+from amc.settings import Settings, Tuning, names_code
 
 S = TypeVar("S", Settings, Tuning)
 Saver = Callable[[Path], object]
 
 VERSION = 1
-REQUEST = "request.json"
+REQUEST, LOCK = "request.json", "amc.lock"
 PATHS = ("run", "weights", "data", "test_data")
 INPUTS = (*PATHS, "model", "input_size", "mean", "std")
 """These may be given anew on resuming, since they are compared by their content."""
-FREE = ("workers",)
-"""Settings that do not change the result."""
+FREE = ("workers", "tensorboard", "timings")
+"""Settings that may change: they do not change the result, or were read and kept."""
+QUICK = ("inputs", "architecture", "timings", "plan", "batch")
+"""Entries of the journal that are no reason to keep a run that has failed."""
 
 
 class Finished(AmcError):
@@ -113,11 +115,11 @@ class Job(Generic[S]):
                 if self._lock is not None or free_path(path) == path:
                     raise
 
-    def check(self, fingerprints: Mapping[str, Callable[[], Any]]) -> None:
+    def check(self, entry: str, fingerprints: Callable[[], Mapping[str, Any]]) -> None:
         """Note what the inputs are or, on resuming, raise unless they are what they were."""
         if self.journal.folder is not None:
-            found = json.loads(json.dumps({name: take() for name, take in fingerprints.items()}))
-            for name, before in self.journal.keep("inputs", lambda: found).items():
+            found = json.loads(json.dumps(fingerprints()))
+            for name, before in self.journal.keep(entry, lambda: found).items():
                 if (now := found.get(name)) != before:
                     raise self._refusal(name, before, now)
 
@@ -142,25 +144,27 @@ class Job(Generic[S]):
         work, moved = self.folder / UNFINISHED, {}
         with writing(self.folder):
             for run in list((work / "saved/beside").glob("*")):
-                moved[run.name] = run.rename(free_path(self.folder.parent / run.name))
+                parent = self.folder.parent if self.folder.name else Path(os.pardir)
+                moved[run.name] = run.rename(free_path(parent / run.name))
             move_into(work / "saved/here", self.folder)
             (work / REQUEST).unlink()
         return moved
 
     def _claim(self, folder: Path) -> None:
-        request = folder / UNFINISHED / REQUEST
+        work = folder / UNFINISHED
         with writing(folder):
-            if not folder.is_dir() or [entry.name for entry in folder.iterdir()] != [UNFINISHED]:
-                self._refuse_unfinished(folder)
+            self._refuse_unfinished(folder)
+            if not (_is_ours(work) and list(folder.iterdir()) == [work]):
                 check_writable(folder)
             self._made = [path for path in (folder, *folder.parents) if not path.exists()]
-            self._refuse_unfinished(folder)
-            request.parent.mkdir(parents=True, exist_ok=True)
+            work.mkdir(parents=True, exist_ok=True)
             self._hold(folder)
+            for stale in work.glob("*.safetensors"):  # of a start that failed
+                stale.unlink()
         inputs = {name: _storable(name, value) for name, value in self.inputs.items()}
         stored = {"version": VERSION, "verb": self._kind.VERB, "beside": self.beside}
         stored |= {"inputs": inputs, "settings": asdict(self.settings)}
-        replace_file(request, json.dumps(stored, indent=1, default=_plain).encode())
+        replace_file(work / REQUEST, json.dumps(stored, indent=1, default=_plain).encode())
 
     def _refuse_unfinished(self, folder: Path) -> None:
         if (folder / UNFINISHED / REQUEST).exists():
@@ -174,7 +178,7 @@ class Job(Generic[S]):
     def _reopen(self, folder: Path) -> None:
         work = folder / UNFINISHED
         with writing(folder):
-            if self.leader and work.is_dir():
+            if self.leader and _is_ours(work):
                 self._hold(folder)
             if (work / REQUEST).exists() and (work / "saved/complete").exists():
                 self.leader and self._move_saved()
@@ -193,7 +197,7 @@ class Job(Generic[S]):
         for name, value in stored["inputs"].items():
             if self.inputs.get(name) is None:
                 # Only the caller may name a file of code.
-                if value == {"again": True} or (name == "model" and ".py" in str(value)):
+                if value == {"again": True} or (name == "model" and names_code(value)):
                     flag = name.replace("_", "-")
                     raise AmcError(f"to resume, give your {name} again: --{flag}, or in Python")
                 self.inputs[name] = value
@@ -208,12 +212,18 @@ class Job(Generic[S]):
     def _has_work(self) -> bool:
         assert self.folder is not None
         entries = (self.folder / UNFINISHED).glob("*.safetensors")
-        return any(entry.stem not in ("inputs", "plan") for entry in entries)
+        return any(entry.stem not in QUICK for entry in entries)
+
+
+def _is_ours(work: Path) -> bool:
+    """A folder of the user's own may have the same name, and must not be cleared."""
+    marked = (work / REQUEST).exists() or (work / LOCK).exists()
+    return marked or (work.is_dir() and not any(work.iterdir()))
 
 
 def _acquire(folder: Path) -> FileLock:
     """The system lets go of it when the process dies."""
-    lock = FileLock(folder / UNFINISHED / "lock", blocking=False)
+    lock = FileLock(folder / UNFINISHED / LOCK, blocking=False)
     try:
         lock.acquire()
     except Timeout:

@@ -1,0 +1,1 @@
+"""The phases that `pipeline`, `finetuning` and `compressing` put in order."""

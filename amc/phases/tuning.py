@@ -1,0 +1,173 @@
+"""The training of `amc finetune`, and the choice of its best model."""
+
+import math
+import time
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from amc.artifacts.job import Job
+from amc.copying import clone
+from amc.data.reading import passing_over_bad
+from amc.data.splits import Splits
+from amc.envs.costing import View
+from amc.envs.scoring import default_error, score
+from amc.envs.subject import Traced
+from amc.errors import AmcError
+from amc.plan import Plan, default_effort
+from amc.progress import Progress
+from amc.pruning.evaluator import Chunk
+from amc.pruning.refit import Mask
+from amc.pruning.statistics import calibrate
+from amc.runtime import fast
+from amc.settings import Tuning
+from amc.training.distil import Student, Teacher, Weights
+from amc.training.loop import Recipe, Schedule, Trainer, overwrite
+from amc.training.optimizer import WhitenedAdam
+from amc.training.resuming import resumably
+from amc.training.team import Team
+
+RECIPE = Recipe(
+    rate=3e-3,
+    weights=Weights(features=100, labels=0.02),
+    augmentation="strong",
+    tolerated_rise=1.5,
+    mixed_precision=True,
+)
+CHECKS = 10
+"""How often the held-out samples are scored."""
+USUAL_SAMPLES, MAX_EPOCHS = 20_000, 100
+"""Without a limit, a model of effort 1 is shown this many samples."""
+SAVING_SECONDS = 4.0
+
+
+class Best:
+    """Of the models that it is offered, `model` is the one that does best on held-out samples."""
+
+    def __init__(self, given: nn.Module, subject: Traced, view: View, chunks: list[Chunk]) -> None:
+        self.view, self.chunks = view, chunks
+        model = fast(clone(given), subject.device, lambda m: view.forward(m, chunks[0].batch))
+        self.model = model.requires_grad_(False)
+        self.start = self._errors(self.model)
+        self.least = self.start.clone()
+
+    @torch.no_grad()
+    def offer(self, model: nn.Module) -> None:
+        if (errors := self._errors(model)).tolist() < self.least.tolist():
+            overwrite(self.tensors(), [errors, *model.parameters()])
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.least, *self.model.parameters()]
+
+    def _errors(self, model: nn.Module) -> torch.Tensor:
+        """By the adapter's own metric, if it has one, and then by likeness to the original.
+
+        Distance alone overlooks how sure a classifier is, and divergence hangs on a few samples.
+        """
+        adapter, chunks = self.view.adapter, self.chunks
+        outputs = [self.view.forward(model, chunk.batch) for chunk in chunks]
+        distance, divergence = (
+            score(adapter, x, outputs, chunks) for x in ("distance", "divergence")
+        )
+        own = 1 - distance.accuracy if default_error(adapter) == "metric" else 0
+        return torch.tensor([own, math.sqrt(distance.error * divergence.error)])
+
+
+class Tuner:
+    """`start` refuses a time limit that is too short, and `train` fills the rest."""
+
+    def __init__(
+        self,
+        job: Job[Tuning],
+        subject: Traced,
+        splits: Splits,
+        plan: Plan,
+        team: Team,
+        progress: Progress,
+    ) -> None:
+        self.job, self.subject, self.splits, self.plan = job, subject, splits, plan
+        self.team, self.progress = team, progress
+        self.samples, self.batch = passing_over_bad(splits.training, progress), self._batch_size()
+        self._closing = 0.0
+
+    def start(self, pruned: nn.Module, view: View, to_measure: int) -> Best:
+        """`to_measure` samples will be measured after the training, within its time limit."""
+        subject, begun = self.subject, time.monotonic()
+        batches = self.splits.selection.batches(self.plan.chunk, subject.device)
+        chunks = [Chunk(x, subject.adapter.forward(subject.model, x), []) for x in batches]
+        best = Best(pruned, subject, view, chunks)
+        passes = 2 * (1 + to_measure / self.plan.selection)
+        self._closing = passes * (time.monotonic() - begun) + SAVING_SECONDS
+        self._seconds_left()
+        return best
+
+    def train(self, best: Best, keep: Mask) -> dict[str, int]:
+        """Improve on `best`, and return the effort that took."""
+        subject, job, progress = self.subject, self.job, self.progress
+        teacher = Teacher(
+            subject.adapter, subject.model, subject.graph.layers, subject.differentiable
+        )
+        student = Student(best.model, teacher, keep, best.view.size)
+        optimizer = self._optimizer(student.model, keep)
+        rate = RECIPE.rate * (self.batch / self.plan.chunk) ** 0.25
+        recipe = replace(RECIPE, batch=self.batch, rate=rate)
+        trainer = Trainer(student, optimizer, self.samples, recipe, job.settings.seed, self.team)
+
+        schedule, checked = Schedule(self._steps(), self._seconds_left()), torch.tensor(0)
+        others = [*optimizer.tensors(), *best.tensors(), checked]
+        try:
+            for done in resumably(trainer, schedule, others, job.journal, "finetune", progress):
+                if job.leader and int(done * CHECKS) > checked:
+                    checked.fill_(int(done * CHECKS))
+                    best.offer(student.model)
+                    progress.status(f"held-out error {best.least[1]:.4f}, from {best.start[1]:.4f}")
+        except KeyboardInterrupt:
+            best.offer(student.model)
+            raise
+        if best.least.equal(best.start):
+            progress.note(
+                "Fine-tuning did not help on samples that it had not seen: the model stays."
+            )
+        return {"training": len(self.samples), "batch": self.batch, "steps": trainer.steps}
+
+    def _optimizer(self, model: nn.Module, keep: Mask) -> WhitenedAdam:
+        subject, plan = self.subject, self.plan
+        batches, count = (
+            self.samples[: plan.renorm].batches(plan.chunk, subject.device),
+            plan.renorm // plan.chunk,
+        )
+        batches = self.progress.track(batches, "calibrate", count)
+        generator, forward = (
+            torch.Generator().manual_seed(self.job.settings.seed),
+            subject.adapter.forward,
+        )
+        found = calibrate(
+            subject.model, subject.graph.layers, forward, batches, count, 0, generator
+        )
+        return WhitenedAdam(model, found.values(), keep)
+
+    def _batch_size(self) -> int:
+        """Each process takes as many samples, in pairs. A resumed run keeps its size."""
+        unit, most = 2 * self.team.size, len(self.samples)
+        usual = self.plan.chunk if self.subject.device.type == "cpu" else max(self.plan.batch, 32)
+        asked = self.job.settings.batch_size or -(-usual // unit) * unit
+        batch = self.team.agree(self.job.journal.keep("batch", lambda: asked))
+        if batch % unit or batch > most:
+            raise AmcError(f"the batch size must be a multiple of {unit} up to {most}, not {batch}")
+        return batch
+
+    def _steps(self) -> float:
+        settings, epoch = self.job.settings, len(self.samples) // self.batch
+        if settings.epochs is not None:
+            return math.ceil(settings.epochs * epoch)
+        usual = math.ceil(USUAL_SAMPLES * default_effort(self.subject.graph) / self.batch)
+        return math.inf if settings.time_limit else min(usual, MAX_EPOCHS * epoch)
+
+    def _seconds_left(self) -> float:
+        limit = self.job.settings.time_limit or math.inf
+        left = self.team.agree(self.job.start + limit - time.monotonic() - self._closing)
+        if left <= 0 and self.team.agree(self.job.journal.get("finetune") is None):
+            needed = math.ceil(2 * (limit - left))
+            raise AmcError(f"the time limit is too short: this run needs {needed} s")
+        return left
