@@ -88,7 +88,8 @@ class Tuner:
     ) -> None:
         self.job, self.subject, self.splits, self.plan = job, subject, splits, plan
         self.team, self.progress = team, progress
-        self.samples, self.batch = passing_over_bad(splits.training, progress), self._batch_size()
+        self.samples = passing_over_bad(splits.training, progress)
+        self.batch = self._batch_size()
         self._closing = 0.0
 
     def start(self, pruned: nn.Module, view: View, to_measure: int) -> Best:
