@@ -29,8 +29,8 @@ from amc.training.resuming import resumably
 from amc.training.team import Team
 
 RECIPE = Recipe(
-    rate=3e-3,
-    weights=Weights(features=100, labels=0.02),
+    rate=2.5e-3,
+    weights=Weights(features=400, labels=0.1),
     augmentation="strong",
     tolerated_rise=1.5,
     mixed_precision=True,

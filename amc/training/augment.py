@@ -13,8 +13,8 @@ from amc.training.team import ALONE, Team
 
 CROP = 5 / 7
 MIN_SIDE = 128
-ZOOM, SKEW, COLOUR = 0.3, 0.12, 0.2
-MIXED = 0.6
+ZOOM, SKEW, COLOUR = 0.5, 0.2, 0.4
+MIXED = 0.9
 """The share of the images that are mixed."""
 
 
