@@ -26,7 +26,6 @@ CREWS = {
     "One process, one thread": (1, 1),
     "One thread and two workers": (1, 2),
     "One process, two threads": (2, 1),
-    "Two threads and two workers": (2, 2),
 }
 
 
