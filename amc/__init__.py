@@ -7,6 +7,7 @@
 Names are imported on first use, so that `amc --help` does not wait for PyTorch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,9 @@ __all__ = [
     "load",
     "prune",
 ]
+
+# Otherwise ONNX Runtime reports to Microsoft from the moment that it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # `gymnasium.make("amc:amc/ChannelPruning-v0")` imports this package and expects to find the id.
 gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")

@@ -1,6 +1,7 @@
 """The package's shape: which way imports run, what is shipped, and what `import amc` costs."""
 
 import ast
+import os
 import subprocess
 import sys
 import tomllib
@@ -81,6 +82,22 @@ assert "torch" not in sys.modules and "amc/ChannelPruning-v0" in gymnasium.regis
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--flops" in done.stdout
+
+
+@pytest.mark.parametrize("start", ["import amc", "runpy.run_path('amc/latency/time_probes.py')"])
+def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(start):
+    code = f"""
+import os, runpy, sys
+def watch(event, arguments):
+    if event == "import" and arguments[0] == "onnxruntime":
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
+        os._exit(0)
+sys.addaudithook(watch)
+{start}
+import onnxruntime
+"""
+    env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env).strip() == b"1"
 
 
 @pytest.mark.parametrize("name", amc.__all__)

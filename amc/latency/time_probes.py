@@ -8,11 +8,14 @@ It is copied into every folder of probes, so it imports only numpy and onnxrunti
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from time import perf_counter
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read on import
 
 import numpy as np
 import onnxruntime
