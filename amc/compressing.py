@@ -27,16 +27,15 @@ from amc.envs.preparation import gather
 from amc.envs.scoring import default_error, score
 from amc.envs.subject import Traced, examine_model
 from amc.errors import AmcError
-from amc.finetuning import _plan_as_before as plan_as_before
 from amc.measure import measure
-from amc.plan import Plan, make_plan
+from amc.phases.sparsity import choose_counts
+from amc.plan import Plan, make_plan, plan_as_before
 from amc.progress import SILENT, Progress, Stopwatch
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.statistics import calibrate
 from amc.runs import SavedRun
 from amc.runtime import restore_like, working
 from amc.settings import Settings
-from amc.sparsity import choose_counts
 from amc.summary import Summary
 from amc.training.distil import Teacher
 
@@ -105,11 +104,11 @@ def _run(
         read_ahead([test], watch, "read test data")
     plan, seed = make_plan(graph, samples, Settings()), settings.seed
     if path and samples:
-        plan, seed = plan_as_before(path, subject, samples)
+        plan, seed = plan_as_before(path, graph, samples)
     splits = gather(subject, samples, plan, seed, watch)
     unseen = test or splits.check
     read_ahead([splits.check, splits.selection, splits.reward], watch, "read data")
-    effort = Effort.of(graph, target, len(splits.training), settings.epochs)
+    effort = Effort.of(subject, target, len(splits.training), settings.epochs)
 
     model = _stages(subject, target, splits, plan, effort, settings, watch)
     content = source.pack(model)
@@ -146,14 +145,16 @@ def _stages(
     evaluator = Evaluator(sparsifier, adapter.forward, plan.chunk, plan.batch)
     counts = choose_counts(subject, evaluator, layers, target, splits, plan, settings, progress)
     with progress.phase("build"):
-        first = starting_counts(sparsifier, target, counts.tolist(), effort.relearns)
+        first = starting_counts(sparsifier, target, counts.tolist(), effort.gradual)
         model = evaluator.finish(first, evaluator.chunks(splits.calibration[: plan.renorm]))
         pairs = zip(layers, first, strict=True)
         held = [Held(x, sparsifier.latent(x, kept), x.rounding(kept)) for x, kept in pairs]
 
     teacher = Teacher(adapter, subject.model, subject.graph.layers, subject.differentiable)
     samples = passing_over_bad(splits.training, progress)
-    retraining = Retraining(teacher, samples, target, effort, settings, progress)
+    retraining = Retraining(
+        teacher, sparsifier.statistics, samples, target, effort, settings, progress
+    )
     if target.surgery:
         model = retraining.prune(model, held, counts.tolist())
         if settings.quantize == "none":
@@ -165,7 +166,6 @@ def _stages(
     chunks, error = evaluator.chunks(splits.selection), default_error(adapter)
     outputs = ([adapter.forward(model, chunk.batch) for chunk in chunks] for model in models)
     before, after = (score(adapter, error, each, chunks).error for each in outputs)
-    progress.status(f"DEBUG {before} {after}")
     if after > before:
         progress.note("Retraining did not help on samples that it had not seen, so it was undone.")
     return models[after <= before]

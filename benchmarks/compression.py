@@ -38,8 +38,8 @@ MODELS = {
 }
 SHORT = {"params": 3600, "quantize": "none", "epochs": 3}
 ROWS: dict[str, dict[str, Any]] = {
-    "lenet5/108x": {"params": 3600, "quantize": "none"},
-    "lenet5/216x": {"params": 1800, "quantize": "none"},
+    "lenet5/108x": {"params": 3600},
+    "lenet5/216x": {"params": 1750},
     "lenet5/size": {"size": 0.005},
     "resnet18/10x": {"size": 0.1},
     "resnet18/20x": {"size": 0.05},

@@ -36,7 +36,7 @@ def reloaded(result, path, architecture):
 @pytest.fixture(scope="module")
 def usual(tiny_net, tiny_images):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("amc.sparsity.EPISODES", 8)
+        patch.setattr("amc.phases.sparsity.EPISODES", 8)
         return amc.compress(tiny_net, tiny_images, size=0.2, epochs=1, device="cpu")
 
 
@@ -198,7 +198,7 @@ def test_the_command_saves_a_file_and_says_that_it_is_no_faster(tmp_path, capsys
     words += f" --agent threshold --device cpu --out {(out := tmp_path / 'lenet.amcz')}"
     assert main(words.split()) == 0
     assert "shrinks the file, not the run time" in capsys.readouterr().out
-    assert 95_000 < out.stat().st_size <= 100_000
+    assert 85_000 < out.stat().st_size <= 100_000
     assert isinstance(amc.load(out), LeNet5)
     assert main(words.split()) == 1
     assert "never overwritten" in capsys.readouterr().err

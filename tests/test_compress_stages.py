@@ -8,7 +8,7 @@ from torch import nn
 from amc.compression.layers import LayerWeights, equalise
 from amc.compression.packed import packed_bytes
 from amc.compression.rounding import DAMPING, Feedback, Rounding, rounded, to_half
-from amc.compression.surgery import Held, Rates, Surgery
+from amc.compression.surgery import Held, Surgery
 from amc.graph import trace
 from amc.pruning.statistics import calibrate
 
@@ -98,7 +98,7 @@ def test_only_splicing_brings_a_wrongly_cut_connection_back(splice):
     inputs, wanted = randn(256, 4), torch.tensor([[2.0, 0.0, 0.0, -2.0]])
     model, x = alone(nn.Linear(4, 1, bias=False), inputs[:2])
     held = Held(x, torch.tensor([[1.0, 1.0, 0.1, 0.1]]), Rounding(0.5))
-    surgery = Surgery(model, [held], Rates(latent=1.0), splice)
+    surgery = Surgery(model, [held], {}, splice, latent_rate=1.0)
     for step in range(200):
         (model(inputs) - inputs @ wanted.T).square().mean().backward()
         surgery.step(0.1 * (1 - step / 200))
@@ -114,8 +114,7 @@ def test_centroids_get_the_gradient_that_autograd_gives(linear, form):
     centroids = held.centroids.clone().requires_grad_()
     members = (held.weight()[..., None] == held.centroids).float()
     (members @ centroids * gradient).sum().backward()
-    held.take(gradient)
-    assert torch.allclose(held.centroids.grad, centroids.grad, atol=1e-2)
+    assert torch.allclose(held.pooled(gradient), centroids.grad, atol=1e-2)
 
 
 def test_equalising_filters_changes_no_output():

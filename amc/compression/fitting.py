@@ -1,5 +1,6 @@
 """Choose the codebooks so that the real file uses the budget, which estimates only come near."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -13,8 +14,7 @@ from amc.compression.surgery import Held
 from amc.compression.target import Target
 from amc.copying import clone
 
-START = 0.5
-TRIES = 4
+TRIES = 6
 CLOSE = 0.01
 """A file that leaves this share of the budget unused is good enough."""
 SHIFTS = np.arange(2, -4, -0.005)
@@ -28,7 +28,7 @@ def starting_counts(
     """What to prune to at once. A `gradual` surgery starts halfway there, in the logarithm."""
     if gradual:
         pairs = zip(sparsifier.layers, counts, strict=True)
-        return [round((kept * x.count) ** START) for x, kept in pairs]
+        return [math.isqrt(kept * x.count) for x, kept in pairs]
     if target.quantize == "codebook" and not target.surgery:
         return _fit_counts(sparsifier, target, counts)
     return list(counts)
@@ -37,7 +37,8 @@ def starting_counts(
 def _fit_counts(sparsifier: Sparsifier, target: Target, counts: Sequence[int]) -> list[int]:
     """Move every layer's odds of keeping a weight by one factor, until the file is just right."""
     assert target.budget is not None
-    layers, tried = sparsifier.layers, {}
+    layers = sparsifier.layers
+    tried: dict[float, int] = {}
 
     def shifted(shift: float) -> list[int]:
         odds = [
@@ -50,14 +51,16 @@ def _fit_counts(sparsifier: Sparsifier, target: Target, counts: Sequence[int]) -
     def estimate(shift: float) -> int:
         return sum(map(LayerWeights.bytes, layers, shifted(shift)))
 
-    shift, aim = 0.0, CLOSE / 2 * target.budget
+    shift, aim, slope = 0.0, CLOSE / 2 * target.budget, 1.0
     for _ in range(TRIES):
-        tried[shift] = excess = target.excess(sparsifier.build(shifted(shift)))
-        if abs(excess + aim) <= aim:
-            break
-        wanted = estimate(shift) - excess - aim
+        excess = target.excess(sparsifier.build(shifted(shift)))
+        if tried:  # a secant, in real bytes for each estimated one
+            last, before = list(tried.items())[-1]
+            slope = (excess - before) / (estimate(shift) - estimate(last) or 1)
+        tried[shift] = excess
+        wanted = estimate(shift) - (excess + aim) / min(max(slope, 0.3), 3)
         at = bisect_left(SHIFTS, True, hi=len(SHIFTS) - 1, key=lambda s: estimate(s) <= wanted)
-        if (shift := float(SHIFTS[at])) in tried:
+        if abs(excess + aim) <= aim or (shift := float(SHIFTS[at])) in tried:
             break
     return shifted(min(tried, key=lambda shift: (tried[shift] > 0, abs(tried[shift]))))
 

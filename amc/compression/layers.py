@@ -115,7 +115,7 @@ def equalise(model: nn.Module, layer: Layer) -> None:
     state["weight"] *= ((variance * gains**2 + eps) / (variance + eps)).sqrt() / gains
     variance *= gains**2
     state["running_mean"] *= gains
-    weight *= gains.view(-1, *[1] * (weight.dim() - 1))
+    weight.mul_(gains.view(-1, *[1] * (weight.dim() - 1)))
     if layer.bias is not None:
         model.get_parameter(layer.bias).mul_(gains)
 

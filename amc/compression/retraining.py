@@ -1,40 +1,48 @@
 """The two stages of retraining: prune by surgery, then train the quantized weights."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from amc.compression.settings import CompressSettings
-from amc.compression.surgery import Held, Rates, Surgery
+from amc.compression.surgery import Held, Surgery
 from amc.compression.target import Target
 from amc.data import Samples
-from amc.graph import ChannelGraph
+from amc.graph import Layer
 from amc.plan import CHUNK, REFERENCE_WORK, work
 from amc.progress import Progress
+from amc.pruning.statistics import Statistics
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import Recipe, Schedule, Trainer
 
-USUAL_SAMPLES, MAX_EPOCHS = 14_000, 30
+if TYPE_CHECKING:
+    from amc.envs.subject import Traced
+
+USUAL_SAMPLES, MAX_EPOCHS = 6500, 30
 """A model that is as slow as MobileNetV2 is shown this many samples."""
-CODEBOOK_SHARE = 0.15
-"""Of those, for training a codebook, which has little to make up for."""
-LONG_STEPS, LONG_SAMPLES = 1500, 4096
-"""From here on, surgery can afford to change the model's features and to learn from labels."""
+QUANTIZED_SHARES = {"none": 0, "codebook": 0.08}
+"""Of the steps, where surgery comes first."""
+LONG_STEPS, LONG_SAMPLES, SHALLOW = 1500, 4096, 8
 PRUNED_BY, FROZEN_FROM = 0.5, 0.85
 """The shares of a stage after which the counts are final, and the masks too."""
-FIRST_INTERVAL, LAST_INTERVAL = 4, 32
-"""Steps between revisions of the masks."""
+INTERVALS = {"surgery": (4, 32), "retrain": (1, 4)}
+"""Steps between revisions, at the start and the end. A quantized weight moves only by revisions."""
 
-FOLLOW = Recipe(rate=3e-3, tolerated_rise=math.inf)
+FOLLOW = Recipe(rate=3e-3, augmentation="strong", tolerated_rise=math.inf)
 RELEARN = Recipe(
     rate=1e-2,
     weights=Weights(distance=0.0, divergence=0.5, features=0.0, labels=0.5),
     shift=1 / 28,
     tolerated_rise=math.inf,
 )
-GENTLE, BOLD, SIGNS = Rates(latent=2.0), Rates(latent=4.0, decay=0.1), Rates(latent=5.0)
+FLOAT_RATE, QUANTIZED_RATE, RELEARNING_RATE = 1.0, 2.0, 4.0
+"""Of latent weights: see `Surgery`."""
+DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,27 +50,33 @@ class Effort:
     batch: int
     surgery_steps: int
     quantized_steps: int
+    gradual: bool
+    """Whether surgery is long enough to do part of the pruning itself."""
     relearns: bool
+    """Whether it may leave the original's features behind, and learn from labels too. That takes a
+    high rate, at which a deep model, or one with frozen batch norms, diverges."""
 
     @classmethod
-    def of(
-        cls, graph: ChannelGraph, target: Target, samples: int, epochs: float | None
-    ) -> "Effort":
+    def of(cls, subject: Traced, target: Target, samples: int, epochs: float | None) -> Effort:
         """Counts from the model's cost and the data's size, never from the clock."""
-        usual = min(USUAL_SAMPLES * (REFERENCE_WORK / work(graph)) ** 0.8, MAX_EPOCHS * samples)
+        layers, speed = subject.graph.layers, REFERENCE_WORK / work(subject.graph)
+        usual = min(USUAL_SAMPLES * speed**0.9, MAX_EPOCHS * samples)
         batch = 2 ** int(math.log2(max(min(usual**0.5 / 10, 64), CHUNK)))
-        if target.quantize == "codebook" and not target.surgery:
-            usual *= CODEBOOK_SHARE
+        if target.quantize == "codebook" and not target.surgery:  # there is little to make up for
+            usual /= 2
         steps = math.ceil((usual if epochs is None else epochs * samples) / batch)
-        shares = {"none": 0, "codebook": CODEBOOK_SHARE}
-        last = math.ceil(steps * shares.get(target.quantize, 0.5)) if target.surgery else steps
-        relearns = steps - last >= LONG_STEPS and samples >= LONG_SAMPLES
-        return cls(batch, steps - last, last, relearns)
+        share = QUANTIZED_SHARES.get(target.quantize, 0.5) if target.surgery else 1
+        last = math.ceil(steps * share)
+        gradual = steps - last >= LONG_STEPS
+        plain = len(layers) <= SHALLOW and not any(x.norm for x in layers)
+        relearns = gradual and plain and samples >= LONG_SAMPLES and subject.differentiable
+        return cls(batch, steps - last, last, gradual, relearns)
 
 
 @dataclass(frozen=True, eq=False)
 class Retraining:
     teacher: Teacher
+    statistics: Mapping[Layer, Statistics]
     samples: Samples
     target: Target
     effort: Effort
@@ -71,9 +85,12 @@ class Retraining:
 
     def prune(self, model: nn.Module, held: Sequence[Held], counts: Sequence[int]) -> nn.Module:
         """Go from the masks of `held` to these counts of kept weights, fast at first."""
-        student = Student(model, self.teacher)
-        recipe, rates = (RELEARN, BOLD) if self.effort.relearns else (FOLLOW, GENTLE)
-        surgery = Surgery(student.model, held, rates, self.settings.splice)
+        student, splice = Student(model, self.teacher), self.settings.splice
+        if self.effort.relearns:
+            surgery = Surgery(student.model, held, {}, splice, RELEARNING_RATE, DECAY)
+        else:
+            surgery = Surgery(student.model, held, self.statistics, splice, FLOAT_RATE)
+        recipe = RELEARN if self.effort.relearns else FOLLOW
         self._train(student, surgery, counts, recipe, self.effort.surgery_steps, "surgery")
         if self.target.quantize == "none":
             self._trim(surgery)
@@ -81,15 +98,15 @@ class Retraining:
 
     def quantize(self, model: nn.Module, held: Sequence[Held]) -> list[nn.Module]:
         """The quantized model before its training, and after it. Both meet the budget."""
-        student = Student(model, self.teacher)
-        recipe, rates = FOLLOW, GENTLE if self.target.quantize == "codebook" else SIGNS
+        student, recipe, statistics = Student(model, self.teacher), FOLLOW, self.statistics
         if self.effort.relearns:
-            recipe = replace(RELEARN, rate=FOLLOW.rate)
-        surgery = Surgery(student.model, held, rates, self.settings.splice)
+            recipe, statistics = replace(RELEARN, rate=FOLLOW.rate), {}
+        surgery = Surgery(student.model, held, statistics, self.settings.splice, QUANTIZED_RATE)
         self._trim(surgery)
         models = [self.target.finished(student.model)]
         if steps := self.effort.quantized_steps:
-            self._train(student, surgery, [x.kept for x in held], recipe, steps, "retrain")
+            counts = [x.kept if self.target.budget else x.latent.numel() for x in held]
+            self._train(student, surgery, counts, recipe, steps, "retrain")
             self._trim(surgery)
             models.append(self.target.finished(student.model))
         return models
@@ -103,23 +120,20 @@ class Retraining:
         steps: int,
         phase: str,
     ) -> None:
-        starts, due = [x.kept for x in surgery.held], 0.0
+        starts = [max(x.kept, most) for x, most in zip(surgery.held, counts, strict=True)]
         if not steps:
             return surgery.revise(counts)
+        (first, last), due = INTERVALS[phase], 0.0
         recipe = replace(recipe, batch=self.effort.batch)
         trainer = Trainer(student, surgery, self.samples, recipe, self.settings.seed)
         for done in trainer.run(Schedule(steps), self.progress, phase):
-            if trainer.steps < due and (done < FROZEN_FROM or due == math.inf):
-                continue
-            left = max(1 - done / PRUNED_BY, 0) ** 2
-            surgery.revise(
-                [round(a**left * b ** (1 - left)) for a, b in zip(starts, counts, strict=True)]
-            )
-            due = trainer.steps + FIRST_INTERVAL + done * (LAST_INTERVAL - FIRST_INTERVAL)
-            if done >= FROZEN_FROM:
-                due = math.inf
-                if phase == "retrain":  # while there are steps left to mend what that cuts
-                    self._trim(surgery)
+            freezes = done >= FROZEN_FROM and due < math.inf
+            if freezes or trainer.steps >= due:
+                left, pairs = max(1 - done / PRUNED_BY, 0) ** 2, zip(starts, counts, strict=True)
+                surgery.revise([round(start**left * end ** (1 - left)) for start, end in pairs])
+                due = math.inf if freezes else trainer.steps + int(first + done * (last - first))
+            if freezes and phase == "retrain":  # while there are steps left to mend what it cuts
+                self._trim(surgery)
 
     def _trim(self, surgery: Surgery) -> None:
         """Cut the smallest weights of every layer until the real file fits."""

@@ -63,6 +63,11 @@ def rounded(x: Tensor, rounding: Rounding, edges: Tensor | None = None) -> Tenso
     return x * kept
 
 
+def mean_output(statistics: Statistics, weight: Tensor) -> Tensor:
+    """What these weights add to each of the layer's outputs, on average."""
+    return (statistics.consumer.matrix(weight).sum(2) @ statistics.mean[..., None]).flatten()
+
+
 class Feedback:
     """Round a layer column by column, and let the columns to come make up for the error so far.
 

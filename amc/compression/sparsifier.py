@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amc.compression.layers import LayerWeights
-from amc.compression.rounding import Feedback, rounded
+from amc.compression.rounding import Feedback, mean_output, rounded
 from amc.copying import clone
 from amc.graph import ChannelGraph, Layer
 from amc.pruning.pruner import Pruner, Widths
@@ -61,5 +61,4 @@ class Sparsifier(Pruner):
         weight.copy_(rounded(self.latent(x, kept), x.rounding(kept)) + 0.0)
         if (found := self.statistics.get(x.layer)) is None:
             return weight, None
-        lost = found.consumer.matrix(x.weight - weight) * found.mean[:, None, None]
-        return weight, lost.sum((2, 3)).flatten()
+        return weight, mean_output(found, x.weight - weight)

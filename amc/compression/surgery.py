@@ -5,31 +5,25 @@ its gradient straight through the mask and the quantizer. From time to time the 
 decide anew which weights are kept, and which centroid each takes.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from amc.compression.layers import LayerWeights
-from amc.compression.rounding import Rounding, rounded, to_half
+from amc.compression.rounding import Rounding, mean_output, to_half
+from amc.graph import Layer
+from amc.pruning.refit import add_to_output
+from amc.pruning.statistics import Statistics
 from amc.training.optimizer import WhitenedAdam
 
 MARGIN = 0.1
 """A weight is cut this far below the layer's threshold, and spliced this far above it."""
-CENTROID_RATE = 0.3
-SETTLE = 0.0
-EPS = 1e-12
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Relative to the loop's rate, which is that of biases and norms."""
-
-    latent: float
-    """In units of the gap between centroids or, without any, of a typical weight."""
-    decay: float = 0.0
+CENTROID_RATE = 0.05
+PULL = 0.5
+"""Of a latent weight towards its centroid. Without it, many would hover between two centroids."""
+STIFF_DIRECTIONS, STIFF_FROM = 32, 5.0
 
 
 class Held:
@@ -42,21 +36,25 @@ class Held:
         self.kept = int(self.mask.sum())
         self.centroids = None if rounding.centroids is None else rounding.centroids.clone()
         if self.centroids is None:
+            self.threshold = -1.0
             self.unit = float(self.latent[self.mask].abs().sum()) / max(self.kept, 1)
         else:
-            self.unit, self.edges = float(self.centroids.diff().median()), rounding.edges
-            self.latent.lerp_(rounded(self.latent, rounding), SETTLE)
+            self.threshold, self.edges = rounding.threshold, rounding.edges
+            self.unit, self.limit = float(self.centroids.diff().median()), float(self.centroids[-1])
             self._assign()
 
-    def revise(self, kept: int, splice: bool) -> None:
-        """The threshold is set so that exactly `kept` weights stay."""
+    def revise(self, most: int, splice: bool) -> None:
+        """The threshold is raised as far as it takes to keep no more than `most` weights."""
         if not self.binary:
             size = self.latent.abs()
             scores = torch.where(
                 self.mask, size / (1 - MARGIN), size / (1 + MARGIN) if splice else -1
             )
-            self.kept = kept if splice else min(kept, self.kept)
-            self.mask.zero_().view(-1)[scores.view(-1).topk(self.kept, sorted=False).indices] = True
+            self.mask = scores > self.threshold if splice else self.mask
+            self.kept = int(self.mask.count_nonzero())
+            if self.kept > most:
+                self.kept, largest = most, scores.view(-1).topk(most, sorted=False).indices
+                self.mask.zero_().view(-1)[largest] = True
         if self.centroids is not None:
             self._assign()
 
@@ -66,24 +64,36 @@ class Held:
         table = torch.cat([self.centroids.new_zeros(1), to_half(self.centroids)])
         return table.index_select(0, self.index).view_as(self.latent)
 
-    def take(self, gradient: Tensor) -> None:
-        self.latent.grad = gradient = gradient.contiguous()
-        if self.centroids is not None:
-            sums = gradient.new_zeros(len(self.centroids) + 1)
-            sums = sums.index_add_(0, self.index, gradient.view(-1))[1:]
-            self.centroids.grad = sums - sums.flip(0) if self.binary else sums
-        if self.binary:  # BinaryNet's clipping: beyond its sign's value a weight gains nothing
-            self.latent.clamp_(-self.unit / 2, self.unit / 2)
+    def pooled(self, gradient: Tensor) -> Tensor:
+        """The centroids' gradient. Those of a binary layer stay each other's opposites."""
+        sums = gradient.new_zeros(len(self.edges) + 2)
+        sums = sums.index_add_(0, self.index, gradient.flatten())[1:]
+        return sums - sums.flip(0) if self.binary else sums
 
     def _assign(self) -> None:
         self.index = ((torch.bucketize(self.latent, self.edges) + 1) * self.mask).view(-1)
 
 
 class Surgery:
-    """An optimizer for the training loop. It trains the model's other parameters too."""
+    """An optimizer for the training loop. It trains the model's other parameters too.
 
-    def __init__(self, model: nn.Module, held: Sequence[Held], rates: Rates, splice: bool) -> None:
-        self.model, self.held, self.splice = model, held, splice
+    Latent weights move `latent_rate` times as fast as those, in units of the gap between centroids
+    or else of a typical weight. Batch norms are frozen in the loop, so a layer's `statistics` stand
+    in for them: its mean output is held, and steps along its strongest inputs are damped.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        held: Sequence[Held],
+        statistics: Mapping[Layer, Statistics],
+        splice: bool,
+        latent_rate: float,
+        decay: float = 0.0,
+    ) -> None:
+        self.model, self.held, self.statistics = model, held, statistics
+        self.splice, self.latent_rate, self.decay = splice, latent_rate, decay
+        self.stiff = {x: _stiff(s) for x, s in statistics.items() if s.H.dim() == 3}
         self.weights = [model.get_parameter(x.layer.weight).requires_grad_(False) for x in held]
         self.others = None
         if any(x.requires_grad for x in model.parameters()):
@@ -91,20 +101,22 @@ class Surgery:
         groups = []
         for x, weight in zip(held, self.weights, strict=True):
             weight.requires_grad_()
-            groups.append({"params": [x.latent], "scale": rates.latent * x.unit})
+            groups.append({"params": [x.latent], "scale": latent_rate * x.unit})
             if x.centroids is not None:
                 groups.append({"params": [x.centroids], "scale": CENTROID_RATE * x.unit})
-        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=EPS, fused=True)
-        self.decay = rates.decay
-        self.write()
+        self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+        self._write()
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for x, weight in zip(self.held, self.weights, strict=True):
-            if weight.grad is not None:
-                x.take(weight.grad)
-                weight.grad = None
-            if self.decay:
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradient, weight.grad = gradient.contiguous(), None
+            x.latent.grad = self._damped(x.layer, gradient).contiguous()
+            if x.centroids is not None:  # the clipping is BinaryNet's
+                x.centroids.grad = x.pooled(gradient)
+                x.latent.lerp_(weight, PULL * self.latent_rate * rate).clamp_(-x.limit, x.limit)
+            elif self.decay:
                 x.latent *= 1 - rate * self.decay
         for group in self.adam.param_groups:
             group["lr"] = rate * group["scale"]
@@ -112,17 +124,35 @@ class Surgery:
         self.adam.zero_grad()
         if self.others:
             self.others.step(rate)
-        self.write()
+        self._write()
 
     def revise(self, counts: Sequence[int]) -> None:
-        for x, kept in zip(self.held, counts, strict=True):
-            x.revise(kept, self.splice)
-        self.write()
+        for x, most in zip(self.held, counts, strict=True):
+            x.revise(most, self.splice)
+        self._write()
+
+    def _damped(self, layer: Layer, gradient: Tensor) -> Tensor:
+        if layer not in self.stiff:
+            return gradient
+        consumer, V = self.statistics[layer].consumer, self.stiff[layer]
+        rows = (matrix := consumer.matrix(gradient)).flatten(1, 2)
+        return consumer.weight((rows - rows @ V @ V.mT).view(matrix.shape), gradient.shape)
 
     @torch.no_grad()
-    def write(self) -> None:
+    def _write(self) -> None:
         for x, weight in zip(self.held, self.weights, strict=True):
-            weight.copy_(x.weight())
-            if self.decay and x.layer.bias and x.layer.kind != "transposed":
+            layer, new = x.layer, x.weight()
+            if layer in self.statistics:
+                add_to_output(self.model, layer, mean_output(self.statistics[layer], weight - new))
+            weight.copy_(new)
+            if self.decay and layer.bias and layer.kind != "transposed":
                 # Decay empties the units that nothing reads. Their biases would only take space.
-                self.model.get_parameter(x.layer.bias).masked_fill_(~x.mask.flatten(1).any(1), 0)
+                self.model.get_parameter(layer.bias).mul_(new.flatten(1).any(1)).add_(0.0)
+
+
+def _stiff(statistics: Statistics) -> Tensor:
+    """V, such that `I - V Vᵀ` all but removes the directions in which the inputs are largest."""
+    H, mean = statistics.H, statistics.mean[..., None]
+    V, values, _ = torch.svd_lowrank(H + mean @ mean.mT, min(STIFF_DIRECTIONS, H.shape[1]))
+    usual = H.diagonal(dim1=1, dim2=2).mean()
+    return V * (values / (values + STIFF_FROM * usual)).sqrt()[:, None]

@@ -22,10 +22,10 @@ from amc.envs.rewards import log_params
 from amc.envs.scoring import RotatingScore, default_error, score
 from amc.envs.subject import Traced
 from amc.envs.warm_start import AroundSensitivity
+from amc.phases.selection import finalists, race, shortlist
 from amc.plan import Plan
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk, Evaluator
-from amc.phases.selection import finalists, race, shortlist
 
 EPISODES = 80
 PROBE_SAMPLES = 400
@@ -81,11 +81,11 @@ def one_threshold(layers: Sequence[LayerWeights], allocation: Allocation) -> Pol
         above = [len(each) - each.searchsorted(threshold, "right") for each in magnitudes]
         return np.clip(above, allocation.floor, allocation.full)
 
+    def fits(threshold: np.float32) -> bool:
+        return bool(allocation.cost(policy(threshold)) <= allocation.budget)
+
     thresholds = np.sort(np.concatenate(magnitudes))
-    at = bisect_left(
-        thresholds, True, key=lambda t: allocation.cost(policy(t)) <= allocation.budget
-    )
-    return policy(thresholds[min(at, len(thresholds) - 1)])
+    return policy(thresholds[bisect_left(thresholds, True, hi=len(thresholds) - 1, key=fits)])
 
 
 def _allocation(layers: Sequence[LayerWeights], target: Target, progress: Progress) -> Allocation:
