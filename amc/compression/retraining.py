@@ -13,6 +13,7 @@ from amc.compression.settings import CompressSettings
 from amc.compression.surgery import Held, Surgery
 from amc.compression.target import Target
 from amc.data import Samples
+from amc.errors import AmcError
 from amc.graph import Layer
 from amc.plan import CHUNK, REFERENCE_WORK, work
 from amc.progress import Progress
@@ -92,6 +93,8 @@ class Retraining:
             surgery = Surgery(student.model, held, self.statistics, splice, FLOAT_RATE)
         recipe = RELEARN if self.effort.relearns else FOLLOW
         self._train(student, surgery, counts, recipe, self.effort.surgery_steps, "surgery")
+        if not all(x.latent.isfinite().all() for x in held):
+            raise AmcError("the model's gradients were not finite: --epochs 0 does without them")
         if self.target.quantize == "none":
             self._trim(surgery)
         return student.model.requires_grad_(False)

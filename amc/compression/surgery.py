@@ -71,7 +71,8 @@ class Held:
         return sums - sums.flip(0) if self.binary else sums
 
     def _assign(self) -> None:
-        self.index = ((torch.bucketize(self.latent, self.edges) + 1) * self.mask).view(-1)
+        nearest = torch.bucketize(self.latent, self.edges, out_int32=True)
+        self.index = nearest.add_(1).mul_(self.mask).view(-1)
 
 
 class Surgery:
