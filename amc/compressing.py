@@ -3,14 +3,14 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from amc.artifacts.folder import MANIFEST
+from amc.artifacts.folder import MANIFEST, best_so_far
 from amc.compression.fitting import fit_spacing, starting_counts
 from amc.compression.layers import equalise
 from amc.compression.result import SUFFIX, Compressed
@@ -70,6 +70,8 @@ def compress(
             opened = Source.of_model(resolve(source, weights, input_size, mean, std))
         elif any(option is not None for option in (input_size, mean, std)):
             raise AmcError("a run brings its own preprocessing: leave out its size, mean and std")
+        elif path.is_file() or (best_so_far(path) and not (path / MANIFEST).exists()):
+            raise AmcError(f"{path} is not the folder of a finished run")
         else:
             opened = Source.of_run(SavedRun(path, model, weights))
         return _run(opened, path, data, test_data, checked, watch)
@@ -115,6 +117,8 @@ def _run(
     if target.in_bytes and len(content) > (target.budget or math.inf):
         raise AmcError(f"{target.budget:,} bytes are out of reach: {len(content):,} are needed")
     figures = measure(adapter, subject.model, {"compressed": model}, unseen, subject.device, watch)
+    if source.size:
+        figures = {name: replace(f, resolution=list(source.size)) for name, f in figures.items()}
     counts = asdict(effort) | {"synthetic": plan.synthetic}
     summary = Summary(
         models=figures,
@@ -147,8 +151,8 @@ def _stages(
     with progress.phase("build"):
         first = starting_counts(sparsifier, target, counts.tolist(), effort.gradual)
         model = evaluator.finish(first, evaluator.chunks(splits.calibration[: plan.renorm]))
-        pairs = zip(layers, first, strict=True)
-        held = [Held(x, sparsifier.latent(x, kept), x.rounding(kept)) for x, kept in pairs]
+        held = [Held(x, *sparsifier.settle(x, k)) for x, k in zip(layers, first, strict=True)]
+        sparsifier.release()
 
     teacher = Teacher(adapter, subject.model, subject.graph.layers, subject.differentiable)
     samples = passing_over_bad(splits.training, progress)

@@ -57,6 +57,8 @@ def test_a_file_is_never_overwritten(usual, tmp_path, monkeypatch):
     for taken in (first, tmp_path):
         with pytest.raises(amc.AmcError, match="never overwritten"):
             usual.save(taken)
+    with pytest.raises(amc.AmcError, match="ends in"):
+        usual.save(first.with_suffix(""))
     assert first.read_text() == "mine"
     assert sorted(first.parent.iterdir()) == sorted([first, second])
 
@@ -70,7 +72,7 @@ def test_each_quantizer_gives_its_values(tiny_net, tiny_images, tmp_path, quanti
     for name, most in zip(INNER, values, strict=True):
         found = model.get_parameter(name).unique()
         assert most // 3 < len(found) <= most
-        assert most != 2 or found[0] == -found[1]
+        assert most > 3 or (found[0] == -found[-1]) == (most == 2)  # ternary scales part
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,28 @@ def test_a_long_surgery_reaches_its_count_and_drops_dead_biases(monkeypatch):
     assert torch.equal(pruned[0].bias != 0, pruned[0].weight.any(1))
 
 
+def test_below_a_bit_a_weight_surgery_comes_first_and_the_codebooks_fill_the_file(tiny_images):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(192, 128), nn.ReLU(), nn.Linear(128, 10))
+    before, after = (
+        amc.compress(model, tiny_images, size="2.5KB", **QUICK | {"epochs": n}) for n in (0, 4)
+    )
+    assert after.summary.counts["surgery_steps"] > after.summary.counts["quantized_steps"] > 0
+    assert 2250 < after.size <= 2500
+    assert divergence(after) < divergence(before)
+
+
+def test_the_default_size_leaves_room_where_most_parameters_cannot_be_pruned():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(200, 32), nn.Flatten(), nn.Linear(128, 10))
+        tokens = torch.randint(200, (64, 4))
+    result = amc.compress(model, tokens, **QUICK)
+    assert result.size < 0.3 * result.original_bytes
+    assert result.model[2].weight.count_nonzero() > 400
+
+
 @pytest.mark.parametrize("quantize", ["codebook", "none", "binary"])
 def test_the_floor_that_is_named_can_be_reached(tiny_net, tiny_images, quantize):
     with pytest.raises(amc.AmcError, match="500 bytes are out of reach") as refusal:
@@ -127,6 +151,8 @@ def test_a_run_is_compressed_against_its_unpruned_size(tiny_net, tiny_images, tm
     run = pruned.save(tmp_path / "run")
     result = amc.compress(str(run), tiny_images, model=tiny_net, size=0.15, **QUICK)
     model = reloaded(result, tmp_path / "tiny.amcz", tiny_net)
+    with pytest.raises(amc.AmcError, match="not the folder of a finished run"):
+        amc.compress(tmp_path / "tiny.amcz", tiny_images, model=tiny_net)
     assert result.original_bytes == 4 * sum(x.numel() for x in tiny_net.parameters())
     assert [x.shape for x in model.parameters()] == [x.shape for x in pruned.model.parameters()]
 

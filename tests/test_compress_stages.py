@@ -107,6 +107,25 @@ def test_only_splicing_brings_a_wrongly_cut_connection_back(splice):
     assert torch.allclose(model[0].weight, wanted, atol=0.05) == splice
 
 
+def test_a_binary_weight_is_clipped_and_so_can_change_its_sign():
+    inputs, wanted = randn(256, 4), torch.tensor([[1.0, -1.0, 1.0, -1.0]])
+    model, x = alone(nn.Linear(4, 1, bias=False), inputs[:2], "binary")
+    signs = Rounding(-1.0, torch.tensor([-1.0, 1.0]))
+    surgery = Surgery(model, [Held(x, torch.full((1, 4), 1e6), signs)], {}, True, latent_rate=1.0)
+    for _ in range(50):
+        (model(inputs) - inputs @ wanted.T).square().mean().backward()
+        surgery.step(0.05)
+        surgery.revise([4])
+    assert torch.equal(model[0].weight.sign(), wanted)
+
+
+def test_the_largest_weights_of_a_large_layer_keep_centroids_of_their_own(linear):
+    weight = randn(400, 1000)
+    weight[0, :10] = torch.arange(10.0, 30.0, 2)
+    x = LayerWeights(linear[1].layer, weight, "codebook", retrained=False)
+    assert (rounded(weight, x.rounding(x.count // 2)) - weight)[0, :10].abs().max() < 0.1
+
+
 @pytest.mark.parametrize("form", ["codebook", "ternary"])
 def test_centroids_get_the_gradient_that_autograd_gives(linear, form):
     x = LayerWeights(linear[1].layer, linear[1].weight, form, retrained=False)

@@ -50,6 +50,8 @@ def compress_command(
 def print_compressed(console: Console, result: Compressed) -> None:
     summary = result.summary
     print_figures(console, summary.models, summary.metric)
+    if 4 * summary.models["original"].params < result.original_bytes:
+        console.print("The original here is the run's model: see amc eval for what pruning lost.")
     kept, weights = map(sum, zip(*summary.widths.values(), strict=True))
     console.print(
         f"File: {result.size:,} bytes, {result.original_bytes / result.size:.1f}× smaller than "

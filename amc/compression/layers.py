@@ -49,7 +49,7 @@ class LayerWeights:
     def rounding(self, kept: int, spacing: float | None = None) -> Rounding:
         """For the `kept` largest weights. `spacing` is of a codebook, relative to their size."""
         threshold = float(self.magnitudes[-kept - 1]) if kept < self.count else -1.0
-        if (found := self._clusters(kept, spacing)) is None:
+        if (found := self._clusters(kept, spacing, with_largest=True)) is None:
             return Rounding(threshold)
         centroids = torch.cat([-found[0].flip(0), found[0]])
         return Rounding(threshold, to_half(centroids).to(self.weight.device))
@@ -87,14 +87,19 @@ class LayerWeights:
         at = np.linspace(self.count - kept, self.count - 1, min(kept, SAMPLE))
         return self.magnitudes[at.round().astype(np.int64)]
 
-    def _clusters(self, kept: int, spacing: float | None) -> tuple[Tensor, Tensor] | None:
+    def _clusters(
+        self, kept: int, spacing: float | None, with_largest: bool = False
+    ) -> tuple[Tensor, Tensor] | None:
         if self.form == "float" or (self.retrained and spacing is None):
             return None
         sample = self._sample(kept)
         if self.form != "codebook":
             return k_means(sample, math.inf)
+        size = float(sample.square().mean().sqrt())
+        if with_largest and kept > SAMPLE:  # they lie far apart, and the quantiles skip most
+            sample = torch.cat([sample, self.magnitudes[-8 * (kept // SAMPLE) :]]).sort().values
         if spacing is not None:
-            return k_means(sample, spacing * float(sample.square().mean().sqrt()))
+            return k_means(sample, spacing * size)
         # A bit is worth the same error whether it buys a finer value or one more weight, if the
         # threshold is half the spacing plus what pays for the bits of a weight's position.
         position = math.log2(max(2 * (self.count - kept) / kept, 1))

@@ -65,4 +65,6 @@ def free_file(path: Path) -> Path:
 def check_new_file(path: Path) -> None:
     if os.path.lexists(path):
         raise AmcError(f"{path} already exists and is never overwritten: name a new {SUFFIX} file")
+    if path.suffix != SUFFIX:
+        raise AmcError(f"the name of a packed file ends in {SUFFIX}, unlike {path}")
     check_writable(path)

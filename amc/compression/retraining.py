@@ -93,8 +93,6 @@ class Retraining:
             surgery = Surgery(student.model, held, self.statistics, splice, FLOAT_RATE)
         recipe = RELEARN if self.effort.relearns else FOLLOW
         self._train(student, surgery, counts, recipe, self.effort.surgery_steps, "surgery")
-        if not all(x.latent.isfinite().all() for x in held):
-            raise AmcError("the model's gradients were not finite: --epochs 0 does without them")
         if self.target.quantize == "none":
             self._trim(surgery)
         return student.model.requires_grad_(False)
@@ -131,6 +129,8 @@ class Retraining:
         trainer = Trainer(student, surgery, self.samples, recipe, self.settings.seed)
         for done in trainer.run(Schedule(steps), self.progress, phase):
             freezes = done >= FROZEN_FROM and due < math.inf
+            if not all(x.latent.sum().isfinite() for x in surgery.held):
+                raise AmcError("the model's gradients are not finite: --epochs 0 needs none")
             if freezes or trainer.steps >= due:
                 left, pairs = max(1 - done / PRUNED_BY, 0) ** 2, zip(starts, counts, strict=True)
                 surgery.revise([round(start**left * end ** (1 - left)) for start, end in pairs])
@@ -140,9 +140,11 @@ class Retraining:
 
     def _trim(self, surgery: Surgery) -> None:
         """Cut the smallest weights of every layer until the real file fits."""
-        while (excess := self.target.excess(surgery.model)) > 0:
-            assert self.target.budget is not None
-            share = max(1 - 1.5 * excess / self.target.budget - 1e-3, 0.5)
+        target, boldness = self.target, 1.0
+        while (excess := target.excess(surgery.model)) > 0:
+            assert target.budget is not None
+            boldness *= 2  # a small weight saves less than its share
+            share = max(1 - boldness * (excess / (target.budget - target.fixed) + 2e-4), 0.5)
             counts = [x.kept if x.binary else int(share * x.kept) for x in surgery.held]
             if counts == [x.kept for x in surgery.held]:
                 return

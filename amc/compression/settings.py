@@ -15,7 +15,6 @@ SparsityAgent = Literal["ddpg", "sensitivity", "threshold"]
 
 SIGNS = ("ternary", "binary", "pattern")
 """The quantizers that have a size of their own, and so need no budget."""
-DEFAULT_SIZE = 0.1
 UNITS = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 
 
@@ -25,7 +24,7 @@ class CompressSettings:
 
     size: float | str | None = None
     """The most bytes that the file may have: 500KB, or 0.1 or 10% of four bytes for each of the
-    original's parameters. By default 0.1, except for ternary, binary and pattern weights."""
+    original's parameters. By default about 0.1, except for ternary, binary and pattern."""
     params: float | str | None = None
     """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
     quantize: Quantizer = "codebook"
@@ -55,8 +54,6 @@ class CompressSettings:
             raise AmcError("give --size or --params, not both")
         if self.params is not None and self.quantize in ("binary", "pattern"):
             raise AmcError(f"{self.quantize} weights are never 0: --params needs another quantizer")
-        if self.size is None and self.params is None and self.quantize not in SIGNS:
-            vars(self)["size"] = DEFAULT_SIZE
         _ = self.limit
 
     @property
@@ -71,7 +68,7 @@ class CompressSettings:
         """The target in a word or two, for the name of a file."""
         kind = "size" if self.params is None else "params"
         words = [kind + self.limit.label] if self.limit else []
-        return "-".join(words + [self.quantize] * (self.quantize != "codebook"))
+        return "-".join(words + [self.quantize] * (self.quantize != "codebook" or not words))
 
 
 def _read_size(given: float | str) -> Limit:

@@ -13,7 +13,7 @@ from torch import nn
 from amc.compression.packed import pack
 from amc.cost.count import count_params
 from amc.data import Samples
-from amc.data.resizing import resized
+from amc.data.resizing import Size, resized
 from amc.progress import Progress
 
 if TYPE_CHECKING:
@@ -28,13 +28,17 @@ class Source:
     pack: Callable[[nn.Module], bytes]
     original_bytes: int
     """Four for each parameter of the model before any pruning."""
-    run: SavedRun | None = None
+    reader: Adapter
+    """Reads data as the original did."""
+    size: Size | None = None
+    """Of the model's images, if they are not the original's."""
 
     @classmethod
     def of_model(cls, adapter: Adapter) -> Source:
         original = adapter.build()
         packer = partial(pack, original, source=adapter.source, preprocessing=adapter.preprocessing)
-        return cls(_building(adapter, original), packer, 4 * count_params(original))
+        adapter = _building(adapter, original)
+        return cls(adapter, packer, 4 * count_params(original), adapter)
 
     @classmethod
     def of_run(cls, run: SavedRun) -> Source:
@@ -47,20 +51,18 @@ class Source:
             resolution=saved.resolution,
             original_sha256=saved.original_sha256,
         )
-        adapter = _building(run.adapter, run.pruned)
+        adapter, reader = (_building(run.adapter, run.pruned) for _ in range(2))
         if run.size and adapter.input_size:
             adapter.input_size = adapter.input_size[0], *run.size
-        return cls(adapter, packer, 4 * count_params(original), run)
+        return cls(adapter, packer, 4 * count_params(original), reader, run.size)
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
         """At the size that the model takes."""
-        if self.run is not None:
-            samples = self.run.samples(data, progress, test)
-            return samples and samples.map(partial(resized, size=self.run.size))
-        samples = self.adapter.samples(data, test)
-        for note in samples.notes if samples else ():
+        if (samples := self.reader.samples(data, test)) is None:
+            return None
+        for note in samples.notes:
             progress.note(note)
-        return samples
+        return samples.map(partial(resized, size=self.size)) if self.size else samples
 
 
 def _building(adapter: Adapter, model: nn.Module) -> Adapter:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amc.compression.layers import LayerWeights
-from amc.compression.rounding import Feedback, mean_output, rounded
+from amc.compression.rounding import Feedback, Rounding, mean_output, rounded
 from amc.copying import clone
 from amc.graph import ChannelGraph, Layer
 from amc.pruning.pruner import Pruner, Widths
@@ -15,6 +15,7 @@ from amc.pruning.refit import Mask, add_to_output
 from amc.pruning.statistics import Statistics
 
 CACHE_BYTES = 512 << 20
+PASSES, SURPLUS = 3, 1.15
 
 
 class Sparsifier(Pruner):
@@ -37,11 +38,22 @@ class Sparsifier(Pruner):
     def keep(self, widths: Widths) -> Mask:
         return super().keep([])
 
-    def latent(self, x: LayerWeights, kept: int) -> Tensor:
-        """What `x.rounding(kept)` turns into the layer's new weights."""
+    def settle(self, x: LayerWeights, kept: int) -> tuple[Tensor, Rounding]:
+        """Latent weights, and the rounding that turns them into about `kept` nonzero ones."""
         if x.layer not in self._feedback:
-            return x.weight.detach().contiguous().clone()
-        return self._feedback[x.layer](x.weight, x.rounding(kept))
+            return x.weight, x.rounding(kept)
+        asked = kept
+        for _ in range(PASSES):  # Feedback widens the weights, so more of them pass a threshold.
+            latent = self._feedback[x.layer](x.weight, rounding := x.rounding(asked))
+            if (found := int((latent.abs() > rounding.threshold).sum())) <= SURPLUS * kept:
+                break
+            asked = max(asked * kept // found, 1)
+        return latent, rounding
+
+    def release(self) -> None:
+        """Free what only `settle` and `build` need, which is several times the model."""
+        self._feedback.clear()
+        self._rounded.clear()
 
     @torch.no_grad()
     def build(self, widths: Widths) -> nn.Module:
@@ -58,7 +70,7 @@ class Sparsifier(Pruner):
     def _round(self, x: LayerWeights, kept: int) -> tuple[Tensor, Tensor | None]:
         """The new weight, and the mean that the layer's outputs lose by it."""
         weight = torch.empty_like(x.weight)
-        weight.copy_(rounded(self.latent(x, kept), x.rounding(kept)) + 0.0)
+        weight.copy_(rounded(*self.settle(x, kept)) + 0.0)
         if (found := self.statistics.get(x.layer)) is None:
             return weight, None
         return weight, mean_output(found, x.weight - weight)

@@ -20,7 +20,8 @@ from amc.training.optimizer import WhitenedAdam
 
 MARGIN = 0.1
 """A weight is cut this far below the layer's threshold, and spliced this far above it."""
-CENTROID_RATE = 0.05
+GAP_RATE, LIMIT_RATE = 0.3, 0.1
+"""Of centroids: in units of the gap between them or of the largest, whichever is slower."""
 PULL = 0.5
 """Of a latent weight towards its centroid. Without it, many would hover between two centroids."""
 STIFF_DIRECTIONS, STIFF_FROM = 32, 5.0
@@ -104,7 +105,8 @@ class Surgery:
             weight.requires_grad_()
             groups.append({"params": [x.latent], "scale": latent_rate * x.unit})
             if x.centroids is not None:
-                groups.append({"params": [x.centroids], "scale": CENTROID_RATE * x.unit})
+                scale = min(GAP_RATE * x.unit, LIMIT_RATE * x.limit)
+                groups.append({"params": [x.centroids], "scale": scale})
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
         self._write()
 
@@ -146,8 +148,8 @@ class Surgery:
             if layer in self.statistics:
                 add_to_output(self.model, layer, mean_output(self.statistics[layer], weight - new))
             weight.copy_(new)
-            if self.decay and layer.bias and layer.kind != "transposed":
-                # Decay empties the units that nothing reads. Their biases would only take space.
+            if self.decay and layer.bias and layer.kind != "transposed" and x is not self.held[-1]:
+                # A hidden unit that has lost all its weights is a constant: its bias goes too.
                 self.model.get_parameter(layer.bias).mul_(new.flatten(1).any(1)).add_(0.0)
 
 

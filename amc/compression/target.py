@@ -18,6 +18,8 @@ from amc.errors import AmcError
 from amc.graph import Layer
 
 FORMS: dict[str, Form] = {"none": "float", "codebook": "codebook", "ternary": "ternary"}
+USUAL_SIZE, LEAST_BITS = 0.1, 2.5
+"""Without a budget: this size, or more if the rest would leave a weight fewer bits."""
 MIN_MATRIX = 256
 """A smaller matrix is not worth the error of 8 bits."""
 SHAPE_BYTES = 8
@@ -48,6 +50,8 @@ class Target:
         """What is not in the chosen layers costs at most this."""
         whole = source.original_bytes if self.in_bytes else self.weights
         self.budget = settings.limit.of(whole) if settings.limit else None
+        if self.budget is None and self.quantize not in SIGNS:
+            self.budget = max(int(USUAL_SIZE * whole), self.fixed + int(LEAST_BITS * worked_on / 8))
 
         self.surgery = self.quantize == "none" or not self.in_bytes
         """Whether the model is pruned and retrained before it is quantized."""
@@ -57,7 +61,9 @@ class Target:
             self.surgery |= 8 * (self.budget - self.fixed) < SURGERY_BELOW_BITS * worked_on
         floor = self.fixed + sum(self.cost(x, x.fewest) for x in self.layers(model))
         floor = max(floor, (4 * self.weights - FREE_BYTES) // MAX_RATIO)
-        if self.budget < floor:
+        if settings.limit is None:
+            self.budget = max(self.budget, floor)
+        elif self.budget < floor:
             unit = "bytes" if self.in_bytes else "weights"
             percent = math.ceil(1e4 * floor / whole) / 100
             raise AmcError(

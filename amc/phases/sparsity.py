@@ -15,7 +15,7 @@ from amc.compression.settings import CompressSettings
 from amc.compression.target import Target
 from amc.data.splits import Splits
 from amc.envs.allocation import sensitivity
-from amc.envs.preparation import ScoredProblem
+from amc.envs.preparation import NOISY_ERROR_FACTOR, ScoredProblem
 from amc.envs.problem import Allocation, Decision, Policy
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.rewards import log_params
@@ -27,7 +27,8 @@ from amc.plan import Plan
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk, Evaluator
 
-EPISODES = 80
+EPISODES, LARGE = 80, 4e6
+"""A model with more weights than this gets fewer episodes, as each rounds them anew."""
 PROBE_SAMPLES = 400
 """For all the layers together."""
 
@@ -55,7 +56,10 @@ def choose_counts(
     if settings.agent == "sensitivity" or len(layers) == 1:
         return start
 
-    error, size = default_error(subject.adapter), plan.episode // plan.chunk
+    error = default_error(subject.adapter)
+    factor = 1 if error == "distance" else NOISY_ERROR_FACTOR
+    size = min(plan.episode // plan.chunk * factor, len(chunks))
+    episodes = math.ceil(EPISODES * min(LARGE / target.weights, 1) ** 0.5)
     sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
     problem = ScoredProblem(
         **vars(allocation),
@@ -67,8 +71,8 @@ def choose_counts(
         error=error,
     )
     env = AroundSensitivity(ChannelPruningEnv(problem))
-    with closing(search("ddpg", env, len(layers), EPISODES, settings.seed, False)) as played:
-        outcomes = list(progress.track(played, "search", EPISODES + len(greedy_after(EPISODES))))
+    with closing(search("ddpg", env, len(layers), episodes, settings.seed, False)) as played:
+        outcomes = list(progress.track(played, "search", episodes + len(greedy_after(episodes))))
     entrants = finalists(problem, shortlist(outcomes), cold_start=False)
     return race(problem, entrants, evaluator.chunks(splits.selection), progress)
 
