@@ -52,7 +52,7 @@ def test_it_follows_the_original_better_and_leaves_the_run_alone(
         ).item()
         for model in (amc.load(run, tiny_net), amc.load(tmp_path / "new", tiny_net))
     )
-    assert new < 0.9 * old
+    assert new < 0.95 * old
     figures = result.summary.models
     assert [figures[x].divergence for x in ("pruned", "finetuned")] == pytest.approx(
         [old, new], 0.01

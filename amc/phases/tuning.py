@@ -9,10 +9,12 @@ from torch import nn
 
 from amc.artifacts.job import Job
 from amc.copying import clone
+from amc.data import Batch
 from amc.data.reading import passing_over_bad
+from amc.data.resizing import image_size
 from amc.data.splits import Splits
 from amc.envs.costing import View
-from amc.envs.scoring import default_error, score
+from amc.envs.scoring import ERRORS, default_error, score
 from amc.envs.subject import Traced
 from amc.errors import AmcError
 from amc.plan import Plan, default_effort
@@ -22,6 +24,7 @@ from amc.pruning.refit import Mask
 from amc.pruning.statistics import calibrate
 from amc.runtime import fast
 from amc.settings import Tuning
+from amc.training.augment import MIN_SIDE, warp
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import Recipe, Schedule, Trainer, overwrite
 from amc.training.optimizer import WhitenedAdam
@@ -43,11 +46,18 @@ SAVING_SECONDS = 4.0
 
 
 class Best:
-    """Of the models that it is offered, `model` is the one that does best on held-out samples."""
+    """Of the models that it is offered, `model` is the one that does best on held-out samples.
 
-    def __init__(self, given: nn.Module, subject: Traced, view: View, chunks: list[Chunk]) -> None:
-        self.view, self.chunks = view, chunks
-        model = fast(clone(given), subject.device, lambda m: view.forward(m, chunks[0].batch))
+    The original has often learned those by heart, and then they say little about new ones. So they
+    count both as they are and warped.
+    """
+
+    def __init__(self, given: nn.Module, subject: Traced, view: View, batches: list[Batch]) -> None:
+        generator = torch.Generator().manual_seed(0)
+        self.view, self.plain = view, len(batches)
+        batches = batches + [warp(x, generator) for x in batches if image_size(x)]
+        self.chunks = [Chunk(x, subject.adapter.forward(subject.model, x), []) for x in batches]
+        model = fast(clone(given), subject.device, lambda m: view.forward(m, batches[0]))
         self.model = model.requires_grad_(False)
         self.start = self._errors(self.model)
         self.least = self.start.clone()
@@ -67,11 +77,11 @@ class Best:
         """
         adapter, chunks = self.view.adapter, self.chunks
         outputs = [self.view.forward(model, chunk.batch) for chunk in chunks]
-        distance, divergence = (
-            score(adapter, x, outputs, chunks) for x in ("distance", "divergence")
-        )
-        own = 1 - distance.accuracy if default_error(adapter) == "metric" else 0
-        return torch.tensor([own, math.sqrt(distance.error * divergence.error)])
+        own = 0.0
+        if default_error(adapter) == "metric":  # no target follows a warp
+            own = score(adapter, "metric", outputs[: self.plain], chunks[: self.plain]).error
+        errors = (ERRORS[name](adapter, outputs, chunks) for name in ("distance", "divergence"))
+        return torch.tensor([own, math.sqrt(abs(math.prod(errors)))]).nan_to_num(1)
 
 
 class Tuner:
@@ -95,10 +105,9 @@ class Tuner:
     def start(self, pruned: nn.Module, view: View, to_measure: int) -> Best:
         """`to_measure` samples will be measured after the training, within its time limit."""
         subject, begun = self.subject, time.monotonic()
-        batches = self.splits.selection.batches(self.plan.chunk, subject.device)
-        chunks = [Chunk(x, subject.adapter.forward(subject.model, x), []) for x in batches]
-        best = Best(pruned, subject, view, chunks)
-        passes = 2 * (1 + to_measure / self.plan.selection)
+        batches = list(self.splits.selection.batches(self.plan.chunk, subject.device))
+        best = Best(pruned, subject, view, batches)
+        passes = 2 * (1 + to_measure / self.plan.chunk / len(best.chunks))
         self._closing = passes * (time.monotonic() - begun) + SAVING_SECONDS
         self._seconds_left()
         return best
@@ -112,7 +121,9 @@ class Tuner:
         student = Student(best.model, teacher, keep, best.view.size)
         optimizer = self._optimizer(student.model, keep)
         rate = RECIPE.rate * (self.batch / self.plan.chunk) ** 0.25
-        recipe = replace(RECIPE, batch=self.batch, rate=rate)
+        # Warping blurs small images, so a model of those needs to settle on sharp ones.
+        small = min(image_size(best.chunks[0].batch) or (0,)) < MIN_SIDE
+        recipe = replace(RECIPE, batch=self.batch, rate=rate, strong_until=0.8 if small else 1)
         trainer = Trainer(student, optimizer, self.samples, recipe, job.settings.seed, self.team)
 
         schedule, checked = Schedule(self._steps(), self._seconds_left()), torch.tensor(0)

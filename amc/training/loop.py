@@ -41,6 +41,8 @@ class Recipe:
     weights: Weights = field(default_factory=Weights)
     augmentation: Literal["none", "light", "strong"] = "light"
     """Light is crops and flips. Strong also warps images and mixes them in pairs."""
+    strong_until: float = 1.0
+    """The share of the schedule after which strong gives way to light."""
     shift: float = 1 / 8
     """How far a small image moves at most, as a share of its side."""
     tolerated_rise: float = 1.06
@@ -130,12 +132,13 @@ class Trainer:
 
     def _lesson(self) -> Lesson:
         batch, share, kind = next(self.feed), None, self.recipe.augmentation
-        if kind == "strong":
+        strong = kind == "strong" and self.done < self.recipe.strong_until
+        if strong:
             batch = warp(batch, self.generator, self.team)
         if kind != "none":
             small = self._small and self.done < SMALL_UNTIL
             batch = augment(batch, small, self.generator, self.team, self.recipe.shift)
-        if kind == "strong":
+        if strong:
             batch, share = mix(batch, self.generator, self.team)
         return self.student.lesson(batch, share)
 
