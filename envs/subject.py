@@ -221,7 +221,8 @@ def _differentiable(adapter: Adapter, model: nn.Module, example: Any, needed: bo
     if not sums and needed:
         raise AmcError(
             "training needs gradients, and the model's outputs have none: "
-            "take no_grad or detach out of its forward, or prune with --no-recover"
+            "take no_grad or detach out of its forward, or skip the training "
+            "(train --no-recover, compress --epochs 0)"
         )
     try:
         torch.autograd.backward(sums)

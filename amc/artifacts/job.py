@@ -183,18 +183,17 @@ class Job(Generic[S]):
             if (work / REQUEST).exists() and (work / "saved/complete").exists():
                 self.leader and self._move_saved()
             elif (work / REQUEST).exists():
-                return self._merge(_read_request(work / REQUEST, self._kind.VERB))
+                return self._merge(*_read_request(work / REQUEST, self._kind))
             elif not any(map(Path.exists, (folder / MANIFEST, *folder.glob(f"*/{MANIFEST}")))):
                 raise AmcError(f"there is no run to resume at {folder}")
         raise Finished(f"{folder} is finished: there is nothing to resume")
 
-    def _merge(self, stored: dict[str, Any]) -> None:
-        self.beside, before = stored["beside"], self._kind(**stored["settings"])
-        self.settings = self._kind(**stored["settings"] | self._named)
+    def _merge(self, before: S, inputs: dict[str, Any], beside: bool) -> None:
+        self.beside, self.settings = beside, self._kind(**asdict(before) | self._named)
         for name, value in asdict(before).items():
             if name not in FREE and value != getattr(self.settings, name):
                 raise self._refusal(f"--{name.replace('_', '-')}", value, self._named.get(name))
-        for name, value in stored["inputs"].items():
+        for name, value in inputs.items():
             if self.inputs.get(name) is None:
                 # Only the caller may name a file of code.
                 if value == {"again": True} or (name == "model" and names_code(value)):
@@ -231,17 +230,20 @@ def _acquire(folder: Path) -> FileLock:
     return lock
 
 
-def _read_request(path: Path, verb: str) -> dict[str, Any]:
+def _read_request(path: Path, kind: type[S]) -> tuple[S, dict[str, Any], bool]:
     try:
         stored = json.loads(path.read_bytes())
-        version, theirs = int(stored["version"]), stored["verb"]
+        if (version := int(stored["version"])) > VERSION:
+            raise AmcError(
+                f"{path} has format version {version}, newer than this AMC reads: upgrade"
+            )
+        if (verb := stored["verb"]) != kind.VERB:
+            raise AmcError(f"this run was started by amc {verb}, which must also resume it")
+        return kind(**stored["settings"]), dict(stored["inputs"]), bool(stored["beside"])
+    except AmcError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
-        raise AmcError(f"{path} is damaged: {error}") from error
-    if version > VERSION:
-        raise AmcError(f"{path} has format version {version}, newer than this AMC reads: upgrade")
-    if theirs != verb:
-        raise AmcError(f"this run was started by amc {theirs}, which must also resume it")
-    return stored
+        raise AmcError(f"{path} is damaged: {error!r}") from error
 
 
 def _storable(name: str, value: Any) -> Any:

@@ -28,15 +28,26 @@ def main(argv: Sequence[str] | None = None) -> int:
             execute(arguments)
     except Finished as finished:
         print(finished)
-    except AmcError as error:
-        print("amc: error:", *str(error).splitlines(), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
-    except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no type of its own
-        if isinstance(error, RuntimeError) and not re.search("(allocate|of) memory", str(error)):
+    except (AmcError, OSError, MemoryError, RuntimeError) as error:
+        if (cause := _cause(error)) is None:
             raise
-        print("amc: error: out of memory: use smaller inputs or another device", file=sys.stderr)
-        return 1
+        print("amc: error:", *cause.splitlines(), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("amc: interrupted", *(next_steps(job) if job else ()), sep="\n", file=sys.stderr)
         return 130
     return 0
+
+
+def _cause(error: Exception) -> str | None:
+    """What the user can put right; None for a fault of the program."""
+    if isinstance(error, AmcError):
+        return str(error)
+    if isinstance(error, OSError):
+        return error.filename and f"{error.filename}: {error.strerror}"
+    if "home directory" in str(error):
+        return "a path starts with ~, and there is no such home folder"
+    # PyTorch's CPU allocator has no error type of its own.
+    if isinstance(error, MemoryError) or re.search("(allocate|of) memory", str(error)):
+        return "out of memory: use smaller inputs or another device"
+    return None

@@ -1,7 +1,9 @@
 """Each command: call the library, print what it found, and say what to type next."""
 
+import io
 import os
 import shlex
+import sys
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -78,6 +80,8 @@ def work(args: Train | Finetune, job: Job[Any]) -> None:
 def _console(quiet: bool = False) -> Console:
     # A notebook's backend may not be installed here, and the report needs none.
     os.environ.pop("MPLBACKEND", None)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # such as a pipe whose encoding has no ×
+        sys.stdout.reconfigure(errors="replace")
     # Names and paths are the user's text, in which brackets and colons mean nothing.
     return Console(markup=False, emoji=False, highlight=False, quiet=quiet)
 
