@@ -1,5 +1,6 @@
 """Open a saved run: load its model, measure it, or export it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -152,7 +153,10 @@ class SavedRun:
         return adapter
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
-        samples = self.adapter.samples(data, test)
+        # Where the order of class folders is in doubt a trained model is asked, so this one.
+        adapter = copy.copy(self.adapter)
+        vars(adapter)["build"] = lambda: self.pruned
+        samples = adapter.samples(data, test)
         for note in samples.notes if samples else ():
             progress.note(note)
         return samples
