@@ -97,7 +97,7 @@ def accuracy(rows: dict[str, Row]) -> Iterator[list[object]]:
             models, counts = row["models"], row["counts"]
             yield [
                 f"{MODELS[case]}, `{' '.join(['--flops 0.5', *OPTIONS[start]])}`",
-                *(f"{100 * model['score']:.1f}" for model in models.values()),
+                *(f"{100 * models[x]['score']:.2f}" for x in ("original", "pruned", "finetuned")),
                 " to ".join(f"{models[x]['divergence']:.3f}" for x in ("pruned", "finetuned")),
                 f"{counts['steps'] * counts['batch'] / counts['training']:.0f}",
                 f"{row['seconds']:.0f}",

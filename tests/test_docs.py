@@ -1,0 +1,77 @@
+"""The manual: its links lead somewhere, its commands parse, and the tutorial runs."""
+
+import ast
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from test_pipeline import short_plans  # noqa: F401
+
+import amc
+from amc.cli import main
+from amc.cli.parsing import parse
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def commands(page):
+    """The arguments of each indented line that calls amc."""
+    lines = re.findall(r"^    (\S.*)", text(page).replace("\\\n", " "), re.MULTILINE)
+    found = (re.search(r"(?:^|[ ])amc[ .]([a-z]+ .*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)
+
+
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@each_page
+def test_commands_parse_and_snippets_use_public_names(page):
+    for words in commands(page):
+        assert type(parse(words)).__name__.lower() == words[0]
+    for node in (node for code in snippets(page) for node in ast.walk(ast.parse(code))):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "amc":
+            assert node.attr in amc.__all__
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in text(PAGES[0])] == []
+
+
+def test_the_tutorial_runs(tmp_path, monkeypatch, capsys):
+    tutorial = ROOT / "docs/tutorial.md"
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    runpy.run_path("examples/shapes.py")["main"](images=40, epochs=15)
+    shorter = {
+        "train": "--episodes 4",
+        "inspect": "--runtime torch",
+        "compress": "--agent threshold",
+    }
+    for words in commands(tutorial):
+        assert main([*words, *shorter.get(words[0], "").split()]) == 0, capsys.readouterr().err
+    [code] = snippets(tutorial)
+    exec(code, found := {})
+    assert found["scores"].shape == (1, 5) and Path("shapes.amcz").stat().st_size <= 20_000
+    assert Path("checkpoints/shapes-finetuned/model.int8.onnx").exists()
