@@ -143,7 +143,7 @@ def test_a_latency_in_milliseconds(wide, device):
 @pytest.mark.parametrize("kind", ["params", "latency"])
 def test_a_budget_out_of_reach_is_refused_with_a_floor(kind, wide, device, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(preparation, "calibrate")
+        patch.delattr(preparation.Prepared, "_calibrate")
         with pytest.raises(amc.AmcError, match=f"{kind} 0.0001 is out of reach") as refusal:
             prune(*wide, **{kind: 0.0001})
         with pytest.raises(amc.AmcError, match="already meets"):

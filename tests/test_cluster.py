@@ -261,7 +261,7 @@ def test_a_search_on_a_cluster_survives_a_killed_worker(private_ray, tmp_path):
     cluster = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "OMP_NUM_THREADS": "1"}
     run = {"cwd": tmp_path, "env": os.environ | cluster, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", USERS_SCRIPT], **run)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, "a worker was lost; another takes over its work\n")
     assert not (tmp_path / "alive").exists()
     found = {name: torch.tensor(x) for name, x in json.loads(done.stdout).items()}
     expected = amc.prune(f"{tmp_path}/mine.py:Mine", **SEARCH).model.state_dict()

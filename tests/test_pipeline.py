@@ -28,7 +28,7 @@ from amc.data import Samples
 from amc.data.splits import split
 from amc.graph import trace
 from amc.latency import time_together
-from amc.phases import pacing, recovery, speed
+from amc.phases import drafting, pacing, recovery, speed
 from amc.plan import make_plan
 
 
@@ -366,6 +366,7 @@ def test_dict_batches_with_several_inputs(images):
 @pytest.fixture
 def timed(tiny_net, images, monkeypatch):
     """Runs under a clock that ticks for each 8 samples through a model, and at no other time."""
+    monkeypatch.setattr(drafting, "remembering", lambda problem, _: problem)  # so episodes tick
     ticks = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: sum(ticks))
 
