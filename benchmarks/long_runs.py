@@ -24,9 +24,10 @@ from tables import MODELS, RESULTS, rewrite
 Row = dict[str, Any]
 FILE, DOCS = RESULTS / "long_runs.json", Path(__file__).parent.parent / "docs"
 STARTS = {"mobilenetv2": "defaults", "resnet56": "no-recover"}
+EPOCHS = {"team": 0.6, "longer": 2}
 NAMES = [
     *(f"finetune/{case}" for case in STARTS),
-    *(f"team/{processes}" for processes in (1, 2)),
+    *(f"{length}/{processes}" for length in EPOCHS for processes in (1, 2)),
     *(f"{what}/{factor}" for what in ("data", "episodes", "streaming") for factor in (1, 10)),
 ]
 
@@ -71,8 +72,8 @@ def measure(name: str, data: Path, runs: Path) -> Row:
     if kind == "finetune":
         test = data / str(CASES[which].test)
         return amc(*start_of(which, data, runs), "--test-data", test, "--time-limit", "20m")
-    if kind == "team":
-        options = "--epochs", 0.6, "--batch-size", 32
+    if kind in EPOCHS:
+        options = "--epochs", EPOCHS[kind], "--batch-size", 32
         return amc(*start_of("mobilenetv2", data, runs), *options, threads=1, processes=int(which))
     if kind == "episodes":
         given = "--weights", data / "cifar10-resnet20.th", "--data", data / "cifar10-train.npz"
@@ -91,7 +92,17 @@ def measure(name: str, data: Path, runs: Path) -> Row:
 
 
 def accuracy(rows: dict[str, Row]) -> Iterator[list[object]]:
-    yield ["Run", "Original", "Before", "After", "Divergence", "Epochs", "Seconds", "Peak MB"]
+    yield [
+        "Run",
+        "Original",
+        "Before",
+        "After",
+        "Divergence",
+        "Cores",
+        "Epochs",
+        "Seconds",
+        "Peak MB",
+    ]
     for case, start in STARTS.items():
         if row := rows.get(f"finetune/{case}"):
             models, counts = row["models"], row["counts"]
@@ -99,6 +110,7 @@ def accuracy(rows: dict[str, Row]) -> Iterator[list[object]]:
                 f"{MODELS[case]}, `{' '.join(['--flops 0.5', *OPTIONS[start]])}`",
                 *(f"{100 * models[x]['score']:.2f}" for x in ("original", "pruned", "finetuned")),
                 " to ".join(f"{models[x]['divergence']:.3f}" for x in ("pruned", "finetuned")),
+                round(row["cpu_seconds"] / row["seconds"]),
                 f"{counts['steps'] * counts['batch'] / counts['training']:.0f}",
                 f"{row['seconds']:.0f}",
                 row["peak_mb"],
@@ -120,8 +132,15 @@ def growth(rows: dict[str, Row]) -> Iterator[list[object]]:
 
 def team(rows: dict[str, Row]) -> Iterator[list[object]]:
     yield ["Seconds a step, one process", "Two processes", "Serial share", "At most, with 8"]
-    if all(pair := [rows.get(f"team/{processes}") for processes in (1, 2)]):
-        one, two = (row["phases"]["finetune"] / row["counts"]["steps"] for row in pair)
+
+    def step(processes: int) -> float:
+        """From the difference of two runs, which score the held-out samples equally often."""
+        short, long = (rows[f"{length}/{processes}"] for length in EPOCHS)
+        seconds = long["phases"]["finetune"] - short["phases"]["finetune"]
+        return seconds / (long["counts"]["steps"] - short["counts"]["steps"])
+
+    if all(f"{length}/{processes}" in rows for length in EPOCHS for processes in (1, 2)):
+        one, two = step(1), step(2)
         serial = 2 * two / one - 1
         yield [
             f"{one:.2f}",
