@@ -23,6 +23,7 @@ from amc.compression.target import Target
 from amc.data.reading import passing_over_bad, read_ahead
 from amc.data.splits import Splits
 from amc.envs.adapters import Adapter, resolve
+from amc.envs.adapters.named import in_registry
 from amc.envs.preparation import gather
 from amc.envs.scoring import default_error, score
 from amc.envs.subject import Traced, examine_model
@@ -81,7 +82,7 @@ def _run_path(source: object) -> Path | None:
     """The path that `source` is, unless it is a model or names one."""
     if isinstance(source, os.PathLike):
         return Path(source).expanduser()
-    if not isinstance(source, str) or source.startswith("timm:") or ".py:" in source:
+    if not isinstance(source, str) or in_registry(source) or ".py:" in source:
         return None
     path = Path(source).expanduser()
     is_run = len(path.parts) > 1 or path.suffix == SUFFIX or os.path.lexists(path / MANIFEST)

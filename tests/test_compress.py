@@ -228,3 +228,13 @@ def test_the_command_saves_a_file_and_says_that_it_is_no_faster(tmp_path, capsys
     assert isinstance(amc.load(out), LeNet5)
     assert main(words.split()) == 1
     assert "never overwritten" in capsys.readouterr().err
+
+
+def test_a_models_name_is_not_taken_for_a_run_folder_of_that_name(tmp_path, monkeypatch):
+    (tmp_path / "lenet5").mkdir()
+    (tmp_path / "lenet5/manifest.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(amc.AmcError, match="no weights to download"):
+        amc.compress("lenet5")
+    with pytest.raises(amc.AmcError, match="not the manifest"):
+        amc.compress(tmp_path / "lenet5")

@@ -203,7 +203,7 @@ def rebuild(
     Without, it builds the architecture alone and downloads nothing.
     """
     name = source.get("model")
-    if not isinstance(name, str) or not _in_registry(name):
+    if not isinstance(name, str) or not in_registry(name):
         raise AmcError(
             f"this run is of your own model ({name}): pass it with --model, or model= in Python"
         )
@@ -222,7 +222,7 @@ def rebuild(
     return adapter
 
 
-def _in_registry(name: str) -> bool:
+def in_registry(name: str) -> bool:
     return name in BUILTINS or name in SHORT_NAMES or name.startswith(("timm:", "torchvision:"))
 
 
