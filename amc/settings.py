@@ -38,8 +38,7 @@ class Settings:
     time_limit: float | None = None
     """Seconds for the whole run, whose phases are planned to fit. More gives a better model."""
     error: Error | None = None
-    """The error in the reward. By default the adapter's own metric or divergence, if it defines
-    one, and otherwise the distance from the original's outputs. The paper uses top1."""
+    """The error in the reward. By default the adapter's own, or else distance. The paper: top1."""
     ranking: Ranking = "surgeon"
     """How the channels of a group are ordered. The paper uses magnitude."""
     cold_start: bool = False
@@ -136,8 +135,7 @@ class Tuning:
     VERB: ClassVar[str] = "finetune"
 
     epochs: float | None = None
-    """Passes over the data. Without this or a time limit, a count that follows from the model's
-    cost."""
+    """Passes over the data. Without this or a time limit, they follow from the model's cost."""
     time_limit: float | None = None
     """Seconds for the whole command. With epochs too, whichever is reached first ends it."""
     batch_size: int | None = None

@@ -20,7 +20,7 @@ def cache(tmp_path_factory, monkeypatch):
 def a_nanosecond_a_parameter():
     """Really timing each run would take seconds, most of them to convert its models to ONNX."""
 
-    def time_together(runtime, forward, models, progress):
+    def time_together(runtime, forward, models, progress, as_exported):
         return {name: count_params(model) / 1e9 for name, (model, _) in models.items()}
 
     with pytest.MonkeyPatch.context() as patch:

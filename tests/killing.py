@@ -47,7 +47,7 @@ if __name__ == "__main__":
     kills, verb, *options = sys.argv[1:]
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     journal.INTERVAL, journal.MAX_OVERHEAD = 0, 0.3
-    speed.time_together = lambda runtime, forward, models, progress: dict.fromkeys(models, 1.0)
+    speed.time_together = lambda runtime, forward, models, *_, **__: dict.fromkeys(models, 1.0)
     pipeline.make_plan = lambda *given: replace(make_plan(*given), recovery_steps=20)
     Result._report = lambda *_: None
     model = options[options.index("--model") :][:2]

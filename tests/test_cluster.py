@@ -76,7 +76,7 @@ SEARCH = {"flops": 0.3, "episodes": 4, "error": "top1", "recover": False, "devic
 USERS_SCRIPT = f"""
 import json, amc
 from amc.phases import speed
-speed.time_together = lambda runtime, forward, models, progress: dict.fromkeys(models, 1.0)
+speed.time_together = lambda runtime, forward, models, *_, **__: dict.fromkeys(models, 1.0)
 model = amc.prune("mine.py:Mine", workers=2, **{SEARCH}).model
 print(json.dumps({{name: x.tolist() for name, x in model.state_dict().items()}}))
 """

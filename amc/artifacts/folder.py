@@ -16,11 +16,11 @@ UNFINISHED = "unfinished"
 """The subfolder that holds a run's work until the run is saved."""
 
 
-def free_path(path: Path) -> Path:
-    """`path`, or if that is taken the first free one of `path-2`, `path-3` and so on."""
-    numbered = (Path(f"{path}-{number}") for number in itertools.count(2))
+def free_path(path: Path, suffix: str = "") -> Path:
+    """The first free one of `path`, `path-2`, `path-3` and so on, each with `suffix`."""
+    paths = (Path(f"{path}{f'-{n}' * (n > 1)}{suffix}") for n in itertools.count(1))
     with writing(path):
-        return next(free for free in itertools.chain([path], numbered) if not _taken(free))
+        return next(free for free in paths if not _taken(free))
 
 
 def check_writable(path: Path) -> None:

@@ -1,13 +1,12 @@
 """A model as an ONNX graph, and a batch as that graph's inputs."""
 
 from collections.abc import Iterable
+from io import BytesIO
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from onnx import ModelProto
-from onnx_ir.passes import common as passes
 from onnxruntime import InferenceSession
 from torch import nn
 from torch.export import ExportedProgram
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_unflatten
 
 from amc.artifacts.program import (
     Forward,
+    as_module,
     exporting,
     named_inputs,
     named_outputs,
@@ -26,6 +26,9 @@ from amc.artifacts.program import (
 )
 from amc.data import Batch
 from amc.errors import AmcError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 MAX_BYTES = 2**31
 """Protobuf's limit on one message."""
@@ -42,8 +45,22 @@ def to_onnx(model: nn.Module, forward: Forward, batch: Batch, dynamic: bool = Fa
     return convert(program, names, dynamic).SerializeToString()
 
 
-def convert(program: ExportedProgram, names: list[str], dynamic: bool) -> ModelProto:
+def sketch_onnx(model: nn.Module, forward: Forward, batch: Batch) -> bytes:
+    """Like `to_onnx`, by PyTorch's older exporter: several times as quick, but only for timing.
+
+    It covers fewer models, and is deprecated, so a caller must be ready to do without.
+    """
+    (module, inputs), file = as_module(portable(model), forward, batch), BytesIO()
+    with exporting("the model to ONNX"), torch.no_grad():
+        names = list(named_inputs(batch))
+        torch.onnx.export(module, tuple(inputs), file, input_names=names, dynamo=False)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def convert(program: ExportedProgram, names: list[str], dynamic: bool) -> "ModelProto":
     """The graph of a program whose inputs have these names."""
+    from onnx_ir.passes import common as passes  # ONNX takes a second to import
+
     if sum(tensor.nbytes for tensor in program.state_dict.values()) >= MAX_BYTES:
         raise AmcError("cannot export the model to ONNX: one file holds at most 2 GB")
     axes = [{0: "batch"} for _ in names] if dynamic else None

@@ -1,12 +1,8 @@
 """A model and its adapter's `forward` as one `torch.export` program, from tensors to tensors."""
 
-import gc
-import logging
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map, tr
 from amc.copying import clone, move
 from amc.data import Batch
 from amc.errors import AmcError
+from amc.quiet import quietly
 from amc.runtime import set_format
 
 Forward = Callable[[nn.Module, Batch], Any]
@@ -37,9 +34,16 @@ def trace(
     With `dynamic`, it takes only the inputs of those names, at any batch size. It is traced on
     zeros, since a program keeps its example.
     """
+    return record(*as_module(model, forward, batch, dynamic), bool(dynamic))
+
+
+def as_module(
+    model: nn.Module, forward: Forward, batch: Batch, only: Collection[str] = ()
+) -> tuple[nn.Module, list[Tensor]]:
+    """A module that takes the batch's tensors, or `only` those named; and zeros for each."""
     blank = tree_map_only(Tensor, _zeros, batch)
-    inputs = [x for name, x in named_inputs(blank).items() if not dynamic or name in dynamic]
-    return record(_Call(model, forward, blank, inputs).eval(), inputs, bool(dynamic))
+    inputs = [x for name, x in named_inputs(blank).items() if not only or name in only]
+    return _Call(model, forward, blank, inputs).eval(), inputs
 
 
 def record(module: nn.Module, inputs: Sequence[Tensor], dynamic: bool) -> ExportedProgram:
@@ -83,13 +87,8 @@ def named_outputs(outputs: Any, inputs: Iterable[str]) -> dict[str, Tensor]:
 @contextmanager
 def exporting(what: str) -> Iterator[None]:
     """Keep the exporters' logs off the terminal, and turn their failures into one line."""
-    level, collecting = logging.root.manager.disable, gc.isenabled()
-    silence = logging.NullHandler()  # without a handler, `logging.warning` installs one for good
-    logging.root.addHandler(silence)
-    logging.disable(logging.CRITICAL)
-    gc.disable()  # it would take a sixth of the time, and find little
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        with quietly():
             yield
     except (AmcError, OSError):
         raise
@@ -99,11 +98,6 @@ def exporting(what: str) -> Iterator[None]:
             root = root.__cause__
         cause = str(root).strip().partition("\n")[0] or type(root).__name__
         raise AmcError(f"cannot export {what}: {cause}") from error
-    finally:
-        logging.disable(level)
-        logging.root.removeHandler(silence)
-        if collecting:
-            gc.enable()
 
 
 class _Call(nn.Module):

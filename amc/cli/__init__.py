@@ -1,5 +1,7 @@
 """The `amc` command: arguments in, terminal output out."""
 
+import atexit
+import gc
 import re
 import sys
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ from amc.errors import AmcError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    atexit.register(gc.freeze)  # or Python takes over a second to collect PyTorch as it exits
     argv, job = sys.argv[1:] if argv is None else argv, None
     try:
         arguments = parse(argv)

@@ -47,8 +47,7 @@ class Options(Settings):
     """How to prune."""
 
     flops: _Budget = None
-    """FLOPs (multiply-accumulates) to keep: 0.5, 50% or 150M. Several values give a model each.
-    Without any budget, 0.5."""
+    """Multiply-accumulates to keep: 0.5 (the default), 50% or 150M. Several give a model each."""
     params: _Budget = None
     """Parameters to keep: 0.5, 50% or 1.5M."""
     latency: _Budget = None
@@ -169,8 +168,7 @@ class CompressOptions(CompressSettings):
     """How to compress."""
 
     size: _Amount = None
-    """The most bytes that the file may have: 500KB, or 0.1 or 10% of the original's. By default
-    0.1, except for ternary, binary and pattern weights."""
+    """The most bytes in the file: 500KB, or 0.1 or 10% of the original's. Usually 0.1."""
     params: _Amount = None
     """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
 

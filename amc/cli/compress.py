@@ -7,10 +7,10 @@ from typing import Any
 from rich.console import Console
 
 from amc import wording
-from amc.artifacts.folder import DEFAULT_PARENT
+from amc.artifacts.folder import DEFAULT_PARENT, free_path
 from amc.cli.bars import Bars
 from amc.cli.tables import print_figures
-from amc.compression.result import SUFFIX, Compressed, check_new_file, free_file
+from amc.compression.result import SUFFIX, Compressed, check_new_file
 from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
 from amc.settings import names_code
@@ -33,14 +33,14 @@ def compress_command(
     if (source := run or model) is None:
         raise AmcError("name a run to compress, or give --model")
     out = out and out.expanduser()
-    check_new_file(out or free_file(DEFAULT_PARENT / f"model{SUFFIX}"))
+    check_new_file(out or free_path(DEFAULT_PARENT / "model", SUFFIX))
     from amc.compressing import compress  # the other commands need not wait for stable-baselines3
 
     with Bars(console) as progress:
         own = model if run else None
         result = compress(source, model=own, progress=progress, **inputs, **asdict(settings))
     # Should `out` have been taken in the meantime, a numbered name saves the work.
-    path = result.save(out and free_file(out))
+    path = result.save(out and free_path(out.with_suffix(""), SUFFIX))
     print_compressed(console, result)
     argument = ", model=<your unpruned model>" if names_code(model) else ""
     console.print(f"\nSaved. In Python: amc.load({str(path)!r}{argument})", soft_wrap=True)

@@ -1,13 +1,12 @@
 """What `amc.compress` returns, and writing its file whole or not at all."""
 
-import itertools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import nn
 
-from amc.artifacts.folder import DEFAULT_PARENT, check_writable, replace_file, writing
+from amc.artifacts.folder import DEFAULT_PARENT, check_writable, free_path, replace_file, writing
 from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
 from amc.summary import Summary
@@ -43,7 +42,7 @@ class Compressed:
         added if that is taken.
         """
         if path is None:
-            path = free_file(DEFAULT_PARENT / f"{self.name}-{self.settings.label}{SUFFIX}")
+            path = free_path(DEFAULT_PARENT / f"{self.name}-{self.settings.label}", SUFFIX)
         check_new_file(path := Path(path).expanduser())
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,12 +53,6 @@ class Compressed:
                 path.unlink()
                 raise
         return path
-
-
-def free_file(path: Path) -> Path:
-    """`path`, or if that is taken the first free one with a number before its suffix."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(free for free in itertools.chain([path], numbered) if not os.path.lexists(free))
 
 
 def check_new_file(path: Path) -> None:

@@ -28,16 +28,13 @@ class CompressSettings:
     params: float | str | None = None
     """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
     quantize: Quantizer = "codebook"
-    """Weights share a few values; or are -, 0 or +; or are signs; or are signs in k×k filters and
-    have 8 bits in 1×1 filters; or stay float32."""
+    """Weights share a few values; are -, 0 or +; are signs; are signs in k×k filters; or stay."""
     agent: SparsityAgent = "ddpg"
-    """What chooses each layer's sparsity: the agent, the rule that it starts from, or one
-    threshold on the magnitude of all weights."""
+    """What sets each layer's sparsity: the agent, its starting rule, or one magnitude for all."""
     splice: bool = True
     """Let a weight that was cut come back while retraining."""
     epochs: float | None = None
-    """Passes over the data in retraining; 0 for none. By default, they follow from the model's
-    cost."""
+    """Passes over the data in retraining; 0 for none. By default, by the model's cost."""
     seed: int = 0
     """The same seed gives the same file."""
     device: str | None = None

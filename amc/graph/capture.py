@@ -1,26 +1,23 @@
-"""Record a model's operators with `torch.export`, as a plain list."""
+"""Record a model's ATen operators, as `torch.export` would name them, in a plain list."""
 
-import logging
-import operator
-import random
+import inspect
 import re
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.fx.traceback import annotate, preserve_node_meta
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from amc.data.seeding import seeded
 from amc.errors import AmcError
 from amc.graph.slicing import copy_with, named_tensors
+from amc.quiet import quietly
 
 Forward = Callable[[nn.Module, Any], Any]
 UNKNOWN = -1
@@ -32,6 +29,7 @@ _IDENTITIES = {
     "clone",
     "contiguous",
     "detach",
+    "lift_fresh",
     "lift_fresh_copy",
     "slice",
     "to",
@@ -91,53 +89,105 @@ class Program:
         frames = traceback.extract_tb(self.error.__traceback__)
         source = _source([(frame.filename, frame.lineno) for frame in frames])
         cause = str(self.error).strip().partition("\n")[0] or type(self.error).__name__
-        if isinstance(self.error, GuardOnDataDependentSymNode):
+        if type(self.error).__name__ == "GuardOnDataDependentSymNode":
             cause = "what it does next depends on a tensor's values"
         mode = " in train mode" if self.training else ""
         place = f" at {source}" if source else ""
         raise AmcError(f"cannot trace the model{mode}{place}: {cause}") from self.error
 
 
+@quietly()
 def capture(model: nn.Module, forward: Forward, batch: Any, training: bool) -> Program:
-    """Trace `forward(model, batch)`. No tensor is copied or computed."""
-    program = Program(training)
-    twin = copy_with(model, lambda _, tensor: tensor).train(training)
-    for name, module in twin.named_modules():
-        module.forward = _watched(module.forward, name, program)
-    call = _Call(twin, _watched(forward, "", program), batch)
-    tensors = tuple(leaf.detach() for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
-    try:
-        # Under no_grad, a model's own no_grad block is traced through like any other code.
-        with _undisturbed(), preserve_node_meta(), torch.no_grad():
-            exported = torch.export.export(call, tensors, strict=False)
-    except Exception as error:  # export has no one error type; `Program.check` reports it
-        program.error = program.error or error
-        return program
+    """Trace `forward(model, batch)` on fake tensors, which have shapes and no values."""
+    # These take seconds to import, which opening a checkpoint should not wait for.
+    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+    from torch._export.utils import _compiling_state_context
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    names = {id(tensor): name for name, tensor in named_tensors(twin).items()}
-    paths = dict(call.named_parameters(remove_duplicate=False))
-    paths |= call.named_buffers(remove_duplicate=False)  # type: ignore[arg-type]
-    signature = exported.graph_signature
-    state = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
-    _read(exported.graph, {k: names.get(id(paths.get(v))) for k, v in state.items()}, program)
+    fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    twin = copy_with(model, lambda _, tensor: fakes.from_tensor(tensor)).train(training)
+    batch = tree_map_only(Tensor, lambda tensor: fakes.from_tensor(tensor.detach()), batch)
+    recorder = _Recorder(program := Program(training), twin)
+    try:
+        # Inference mode keeps operators such as `linear` whole. The last two are `torch.export`'s:
+        # they turn off fused fast paths and checks of values, and let a size depend on the data.
+        with (
+            seeded(0),  # a `forward` may call `random`
+            torch.inference_mode(),
+            fakes,
+            recorder,
+            _compiling_state_context(),
+            _NonStrictTorchFunctionHandler(),
+        ):
+            outputs = forward(twin, batch)
+    except Exception as error:  # the model has no one error type; `Program.check` reports it
+        program.error, program.failed_in = error, recorder.raised_in.get(id(error), "")
+    else:
+        program.outputs = recorder.values(_tensors(outputs, set()))
     return program
 
 
-class _Call(nn.Module):
-    """Tensors in and tensors out, whatever containers the model uses."""
+class _Recorder(TorchDispatchMode):
+    """Adds each operator that runs to `program`, with the module of `model` that called it."""
 
-    def __init__(self, model: nn.Module, forward: Forward, batch: Any) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, program: Program, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.program, self.running = program, [""]
+        self.raised_in: dict[int, str] = {}
+        # Each tensor is held, so that no other takes its id.
+        self.known = {id(x): (x, _value(x, name)) for name, x in named_tensors(model).items()}
+        for name, module in model.named_modules():
+            module.forward = self._watched(module.forward, name)
 
-        def call(model: nn.Module, tensors: Iterator[Tensor]) -> Any:
-            refilled = tree_map(lambda x: next(tensors) if isinstance(x, Tensor) else x, batch)
-            return forward(model, refilled)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = re.sub(r"(?<!_)_$", "", func.name().removeprefix("aten::").partition(".")[0])
+        if name.startswith(("prim::", "_assert")):
+            return func(*args, **kwargs or {})
+        named, inputs = (
+            self._arguments(func, args, kwargs),
+            self.values(tree_leaves((args, kwargs))),
+        )
+        pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
+        op = Op(name, named, inputs, [], pointwise, self.running[-1], _source(_forwards()))
+        self.program.ops.append(op)  # if it fails, it stays without outputs
+        result = func(*args, **kwargs or {})
+        made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        op.outputs = list(map(_value, made))
+        if name in _IDENTITIES and inputs and made and op.outputs[0].shape == inputs[0].shape:
+            self.program.ops.pop().outputs[0] = inputs[0]
+        self.known |= {id(x): (x, value) for x, value in zip(made, op.outputs, strict=True)}
+        return result
 
-        self.call = call
+    def values(self, leaves: Iterable[Any]) -> list[Value]:
+        """Of the tensors among these, each once."""
+        return list(dict.fromkeys(self._find(x) for x in leaves if isinstance(x, Tensor)))
 
-    def forward(self, *tensors: Tensor) -> list[Tensor]:
-        return list(_tensors(self.call(self.model, iter(tensors)), set()))
+    def _find(self, tensor: Tensor) -> Value:
+        return self.known.setdefault(id(tensor), (tensor, _value(tensor)))[1]
+
+    def _arguments(self, func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+        if (schema := getattr(func, "_schema", None)) is None:
+            return {}
+        named = {
+            argument.name: args[i] if i < len(args) else argument.default_value
+            for i, argument in enumerate(schema.arguments)
+        }
+        return tree_map_only(Tensor, self._find, named | (kwargs or {}))
+
+    def _watched(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self.running.append(name)
+            try:
+                return forward(*args, **kwargs)
+            except Exception as error:
+                self.raised_in.setdefault(id(error), name)
+                raise
+            finally:
+                self.running.pop()
+
+        return watched
 
 
 def _tensors(outputs: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -152,81 +202,14 @@ def _tensors(outputs: Any, seen: set[int]) -> Iterator[Tensor]:
             yield from _tensors([getattr(leaf, "__dict__", {}), slots], seen)
 
 
-def _watched(forward: Callable[..., Any], name: str, program: Program) -> Callable[..., Any]:
-    """Label a module's operators, and hold its error back so that those before it survive."""
-
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if program.error is not None:
-            return None
-        try:
-            with annotate({"amc_module": name}):
-                return forward(*args, **kwargs)
-        except Exception as error:
-            if program.error is None:
-                program.error, program.failed_in = error, name
-            return None
-
-    return watched
+def _value(tensor: Tensor, name: str | None = None) -> Value:
+    return Value(tuple(n if isinstance(n, int) else UNKNOWN for n in tensor.shape), name)
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keep export's logs off the terminal, and make a `forward` that calls `random` repeat."""
-    level, state = logging.root.manager.disable, random.getstate()
-    logging.disable(logging.CRITICAL)
-    random.seed(0)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(level)
-        random.setstate(state)
-
-
-def _read(graph: fx.Graph, tensors: dict[str, str | None], program: Program) -> None:
-    values: dict[fx.Node, Any] = {}
-    for node in graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        inputs = _values(fx.map_arg(node.all_input_nodes, values.__getitem__))
-        values[node] = result = tree_map(_value, node.meta.get("val"))
-        if node.op == "placeholder" and result is not None:
-            result.tensor = tensors.get(node.name)
-        elif node.op == "output":
-            program.outputs = inputs
-        elif node.target is operator.getitem:
-            values[node] = args[0] and args[0][args[1]]
-        elif node.op == "call_function":
-            op = _op(node, args, kwargs, inputs, _values(result))
-            if op.name in _IDENTITIES and inputs and result and result.shape == inputs[0].shape:
-                values[node] = inputs[0]
-            elif not op.name.startswith("_assert"):
-                program.ops.append(op)
-
-
-def _op(node: fx.Node, args: Any, kwargs: Any, inputs: list[Value], outputs: list[Value]) -> Op:
-    schema = getattr(node.target, "_schema", None)
-    if schema is None:
-        name, named = getattr(node.target, "__name__", str(node.target)), {}
-    else:
-        name = re.sub(r"(?<!_)_$", "", schema.name.removeprefix("aten::"))
-        named = {
-            argument.name: args[i] if i < len(args) else argument.default_value
-            for i, argument in enumerate(schema.arguments)
-        } | kwargs
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    module = node.meta.get("custom", {}).get("amc_module", "")
-    return Op(name, named, inputs, outputs, pointwise, module, _source(frames))
-
-
-def _value(example: Any) -> Value | None:
-    if not isinstance(example, Tensor):
-        return None
-    return Value(tuple(n if isinstance(n, int) else UNKNOWN for n in example.shape))
-
-
-def _values(tree: Any) -> list[Value]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Value)]
+def _forwards() -> list[tuple[str, int]]:
+    """Where each `forward` that is running stands, the innermost last."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return [(f.f_code.co_filename, n) for f, n in frames if f.f_code.co_name == "forward"][::-1]
 
 
 def _source(frames: list[tuple[str, Any]]) -> str:

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from amc.artifacts.onnx_graph import feed, to_onnx
+from amc.artifacts.onnx_graph import feed, sketch_onnx, to_onnx
 from amc.artifacts.program import Forward, portable
 from amc.copying import move
 from amc.data import Batch
@@ -75,12 +75,15 @@ def time_together(
     forward: Forward,
     models: Mapping[str, tuple[nn.Module, Batch]],
     progress: Progress = SILENT,
+    as_exported: bool = False,
 ) -> dict[str, float]:
     """The seconds that each model takes for one batch, timed in turns.
 
-    Each comes with an example of two samples, and is not changed.
+    Each comes with an example of two samples, and is not changed. Unless `as_exported`, a quicker
+    converter than that of `amc export` is tried first.
     """
-    prepare = _onnx_call if runtime.name == "onnx" else _torch_call
+    onnx_call = _onnx_call if as_exported else _quick_onnx_call
+    prepare = onnx_call if runtime.name == "onnx" else _torch_call
     # How often a model runs depends on the clock, so it must not draw from the caller's generators.
     with seeded(0):
         try:
@@ -98,10 +101,20 @@ def time_together(
 
 
 def _onnx_call(
+    runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch, sketch: bool = False
+) -> Callable[[], object]:
+    graph = (sketch_onnx if sketch else to_onnx)(model, forward, batch)
+    session = open_session(graph, runtime.threads)
+    return partial(session.run, None, feed(session, batch))
+
+
+def _quick_onnx_call(
     runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
 ) -> Callable[[], object]:
-    session = open_session(to_onnx(model, forward, batch), runtime.threads)
-    return partial(session.run, None, feed(session, batch))
+    with suppress(Exception):  # ONNX Runtime has no one error type; a real fault shows again below
+        (call := _onnx_call(runtime, model, forward, batch, sketch=True))()
+        return call
+    return _onnx_call(runtime, model, forward, batch)
 
 
 def _torch_call(

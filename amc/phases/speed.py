@@ -72,4 +72,5 @@ def _time(
     everyone: Sized = {"original": (subject.model, None), **models}
     example = subject.costing.example
     given = {name: (model, resized(example, size)) for name, (model, size) in everyone.items()}
-    return time_together(runtime, subject.adapter.forward, given, progress)
+    promised = "latency" in subject.costing.full
+    return time_together(runtime, subject.adapter.forward, given, progress, as_exported=promised)
