@@ -51,7 +51,7 @@ def trace(
                 f"{widest.name} has {widest.channels:,} channels, over the limit of "
                 f"{MAX_CHANNELS:,}: put it in an adapter's leave_alone"
             )
-        # Tracing a large model takes seconds, so repeat it only if the last doubt changed something.
+        # A trace can take seconds, so repeat it only if the last doubt changed something.
         state = found.bundle.tobytes(), [g.widths for g in graph.groups], list(flow.attributes)
         if state != tried:
             keep = _probe(graph)
