@@ -51,6 +51,15 @@ def quality(figures: Figures) -> Literal["score", "agreement", "divergence"]:
     return "divergence" if figures.agreement is None else "agreement"
 
 
+def quality_name(summary: Summary, field: str) -> str:
+    return summary.metric if field == "score" else field
+
+
+def quality_value(figures: Figures, field: str) -> str:
+    value = getattr(figures, field)
+    return f"{value:.3g}" if field == "divergence" else percent(value)
+
+
 def worth(summary: Summary) -> list[str]:
     """What a run's figures were measured on, and what follows from that."""
     samples = f"{summary.samples:,}"

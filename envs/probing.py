@@ -11,6 +11,7 @@ from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation, Decision, Policy
 from amc.envs.scoring import score
 from amc.envs.subject import Subject
+from amc.graph import Layer
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk, Evaluator
 
@@ -18,6 +19,11 @@ TRIAL_BUDGET = 0.8
 """Groups are tried at the widths that they would have under this share of the budget."""
 MOST_KEPT = 0.7
 """A lighter cut changes the outputs too little to say much about a real one."""
+
+
+def shape_of(layer: Layer) -> tuple[int, int, int, int, int, int]:
+    """The paper's n, c, h, w, stride and k."""
+    return len(layer.outputs), len(layer.inputs), *layer.size, layer.stride, layer.kernel
 
 
 def probe(
@@ -33,8 +39,7 @@ def probe(
     for group, legal, order, touched in zip(
         subject.graph.groups, subject.costing.widths, orders, cost.touched, strict=True
     ):
-        x, losses = group.producer, np.array([order.loss(width) for width in legal])
-        shape = len(x.outputs), len(x.inputs), *x.size, x.stride, x.kernel
+        losses, shape = np.array([order.loss(width) for width in legal]), shape_of(group.producer)
         decisions.append(Decision(group.name, np.array(legal), losses, shape, int(touched)))
     trial = Allocation(decisions, cost, int(TRIAL_BUDGET * budget))
     likely = sensitivity(trial)

@@ -12,10 +12,14 @@ from amc.envs.adapters import Adapter
 from amc.envs.problem import Policy, Score
 from amc.errors import AmcError
 from amc.outputs import class_labels, output_distance
+from amc.plan import Plan
 from amc.pruning.evaluator import Chunk, Evaluator
 from amc.settings import Error
 
 ErrorFunction = Callable[[Adapter, Sequence[Any], Sequence[Chunk]], float]
+
+NOISY_ERROR_FACTOR = 4
+"""How many times more samples an episode gets when its error is not the distance."""
 
 
 def _distance(adapter: Adapter, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
@@ -73,6 +77,13 @@ def score(adapter: Adapter, error: Error, outputs: Sequence[Any], chunks: Sequen
     # A candidate whose outputs overflow is as bad as any.
     found = np.nan_to_num(ERRORS[error](adapter, outputs, chunks), nan=1.0)
     return Score(float(np.clip(found, 0, 1)), 1 - _metric(adapter, outputs, chunks))
+
+
+def episode_sets(chunks: Sequence[Chunk], plan: Plan, error: Error) -> list[Sequence[Chunk]]:
+    """The reward samples, in sets of as many as one episode is scored on."""
+    factor = 1 if error == "distance" else NOISY_ERROR_FACTOR
+    size = min(plan.episode // plan.chunk * factor, len(chunks))
+    return [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
 
 
 class RotatingScore:

@@ -6,7 +6,7 @@ applying them needs no tracing.
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,11 @@ class Changes:
     """Further names of a tensor, each with the name under which it is stored."""
     extras: list[str]
     """Tensors that a state dict leaves out: non-persistent buffers and plain attributes."""
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Changes":
+        """From a manifest or a header, which has these fields among its own."""
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})
 
 
 def compare(original: nn.Module, pruned: nn.Module) -> tuple[Changes, dict[str, Tensor]]:

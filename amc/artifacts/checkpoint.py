@@ -8,7 +8,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,7 @@ def write_checkpoint(
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        # Of "folder/file.py:name", the folder is the user's own business.
-        "source": {**source, "model": Path(source.get("model", "")).name},
+        "source": stored_source(source),
         "preprocessing": preprocessing,
         "resolution": resolution,
         "original_sha256": weights_hash(original),
@@ -112,11 +111,16 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         source=manifest["source"],
         preprocessing=manifest["preprocessing"],
         original_sha256=manifest["original_sha256"],
-        changes=Changes(**{each.name: manifest[each.name] for each in fields(Changes)}),
+        changes=Changes.of(manifest),
         tensors=safetensors.torch.load(weights),
         resolution=manifest.get("resolution"),
         kept=manifest["kept"],
     )
+
+
+def stored_source(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Of "folder/file.py:name", the folder is the user's own business."""
+    return {**source, "model": Path(source.get("model", "")).name}
 
 
 def to_json(value: Any, levels: int = 0, indent: str = "") -> str:

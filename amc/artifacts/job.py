@@ -181,7 +181,8 @@ class Job(Generic[S]):
             if self.leader and _is_ours(work):
                 self._hold(folder)
             if (work / REQUEST).exists() and (work / "saved/complete").exists():
-                self.leader and self._move_saved()
+                if self.leader:
+                    self._move_saved()
             elif (work / REQUEST).exists():
                 return self._merge(*_read_request(work / REQUEST, self._kind))
             elif not any(map(Path.exists, (folder / MANIFEST, *folder.glob(f"*/{MANIFEST}")))):

@@ -9,6 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from amc import wording
 from amc.artifacts.charts import cost_chart, search_chart
 from amc.summary import Episode, Figures, Summary
+from amc.wording import quality_name, quality_value
 
 STAGES = {
     "resolution": "the original on a smaller input",
@@ -44,28 +45,19 @@ def render(title: str, summary: Summary, episodes: list[Episode], command: str) 
         budget=[wording.amount(kind, limit) for kind, limit in summary.budget.items()],
         headlines=_headlines(summary, quality),
         columns=_columns(summary, quality),
-        curve_axes=f"{_label(summary, plotted)} against {wording.COSTS[cost]}",
+        curve_axes=f"{quality_name(summary, plotted)} against {wording.COSTS[cost]}",
         curve=cost_chart(series, cost, plotted),
         search=episodes and search_chart(episodes, summary.baselines),
         phases={phase: s for phase, s in summary.seconds.items() if phase != "total"},
     )
 
 
-def _label(summary: Summary, quality: str) -> str:
-    return summary.metric if quality == "score" else quality
-
-
-def _quality(figures: Figures, quality: str) -> str:
-    value = getattr(figures, quality)
-    return f"{value:.3g}" if quality == "divergence" else wording.percent(value)
-
-
 def _headlines(summary: Summary, quality: str) -> list[_Headline]:
     final, original = summary.final, summary.models.get("original")
     detail = "with the original" if quality == "agreement" else "from the original"
     if quality == "score":
-        detail = f"from {_quality(original, quality)}" if original else ""
-    found = [_Headline(_label(summary, quality), _quality(final, quality), detail)]
+        detail = f"from {quality_value(original, quality)}" if original else ""
+    found = [_Headline(quality_name(summary, quality), quality_value(final, quality), detail)]
     if original and original.latency and final.latency:
         times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
         found.append(_Headline("measured speed-up", wording.speed_up(final, original), times))
@@ -80,12 +72,12 @@ def _columns(summary: Summary, quality: str) -> dict[str, list[str]]:
     """A cell for each model, under each figure that any of them has."""
     original = summary.models.get("original")
     cells: dict[str, Callable[[Figures], str]] = {
-        _label(summary, quality): lambda row: _quality(row, quality),
+        quality_name(summary, quality): lambda row: quality_value(row, quality),
         "speed-up": lambda row: wording.speed_up(row, original) if original else "-",
         "latency": lambda row: wording.milliseconds(row.latency),
         "FLOPs": lambda row: wording.count(row.flops),
         "parameters": lambda row: wording.count(row.params),
-        "divergence": lambda row: _quality(row, "divergence"),
+        "divergence": lambda row: quality_value(row, "divergence"),
     }
     columns = {name: list(map(cell, summary.models.values())) for name, cell in cells.items()}
     return {name: column for name, column in columns.items() if set(column) != {"-"}}

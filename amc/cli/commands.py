@@ -30,9 +30,8 @@ from amc.training.team import joined
 def execute(command: Command) -> None:
     console = _console()
     match command:
-        case Compress(run=run, model=model, out=out, settings=settings):
-            inputs = {name: getattr(command, name) for name in ("data", "test_data", "weights")}
-            compress_command(console, run, model, out, settings, **inputs, **asdict(command.images))
+        case Compress():
+            compress_command(command, console)
         case Inspect():
             _inspect(command, console)
         case Probes():

@@ -1,17 +1,15 @@
 """`amc compress`: run it, save the file, and say what that is good for."""
 
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from amc import wording
 from amc.artifacts.folder import DEFAULT_PARENT, free_path
+from amc.cli.arguments import Compress
 from amc.cli.bars import Bars
 from amc.cli.tables import print_figures
 from amc.compression.result import SUFFIX, Compressed, check_new_file
-from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
 from amc.settings import names_code
 
@@ -21,33 +19,32 @@ NO_FASTER = (
 )
 
 
-def compress_command(
-    console: Console,
-    run: Path | None,
-    model: str | None,
-    out: Path | None,
-    settings: CompressSettings,
-    **inputs: Any,
-) -> Path:
-    """`inputs` are `amc.compress`'s data, test_data, weights, input_size, mean and std."""
-    if (source := run or model) is None:
+def compress_command(args: Compress, console: Console) -> None:
+    if (source := args.run or args.model) is None:
         raise AmcError("name a run to compress, or give --model")
-    out = out and out.expanduser()
+    out = args.out and args.out.expanduser()
     check_new_file(out or free_path(DEFAULT_PARENT / "model", SUFFIX))
     from amc.compressing import compress  # the other commands need not wait for stable-baselines3
 
     with Bars(console) as progress:
-        own = model if run else None
-        result = compress(source, model=own, progress=progress, **inputs, **asdict(settings))
+        result = compress(
+            source,
+            args.data,
+            test_data=args.test_data,
+            model=args.model if args.run else None,
+            weights=args.weights,
+            progress=progress,
+            **asdict(args.images),
+            **asdict(args.settings),
+        )
     # Should `out` have been taken in the meantime, a numbered name saves the work.
     path = result.save(out and free_path(out.with_suffix(""), SUFFIX))
-    print_compressed(console, result)
-    argument = ", model=<your unpruned model>" if names_code(model) else ""
+    _print_compressed(console, result)
+    argument = ", model=<your unpruned model>" if names_code(args.model) else ""
     console.print(f"\nSaved. In Python: amc.load({str(path)!r}{argument})", soft_wrap=True)
-    return path
 
 
-def print_compressed(console: Console, result: Compressed) -> None:
+def _print_compressed(console: Console, result: Compressed) -> None:
     summary = result.summary
     print_figures(console, summary.models, summary.metric)
     if 4 * summary.models["original"].params < result.original_bytes:

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from amc import wording
 from amc.inspection import Inspection
 from amc.summary import Figures, Summary
-from amc.wording import count, percent
+from amc.wording import count, percent, quality_name, quality_value
 
 
 def print_figures(console: Console, models: dict[str, Figures], metric: str) -> None:
@@ -21,7 +21,7 @@ def print_figures(console: Console, models: dict[str, Figures], metric: str) -> 
     elif rows[-1].agreement is not None:
         columns["agreement"] = lambda row: percent(row.agreement)
     if "original" in models:
-        columns["divergence"] = lambda row: f"{row.divergence:.3g}"
+        columns["divergence"] = lambda row: quality_value(row, "divergence")
     columns["FLOPs"] = lambda row: count(row.flops)
     if "original" in models:
         columns["kept"] = lambda row: percent(row.flops / models["original"].flops)
@@ -68,14 +68,9 @@ def print_curve(console: Console, summaries: dict[str, Summary]) -> None:
     first = next(iter(summaries.values()))
     rows = {"original": first.models["original"]} | {k: s.final for k, s in summaries.items()}
     quality = wording.quality(first.final)
-    table = _table(
-        "", first.metric if quality == "score" else quality, "FLOPs", "params", "speed-up"
-    )
+    table = _table("", quality_name(first, quality), "FLOPs", "params", "speed-up")
     for label, row in rows.items():
-        value = (
-            f"{row.divergence:.3g}" if quality == "divergence" else percent(getattr(row, quality))
-        )
-        speed_up = wording.speed_up(row, rows["original"])
+        value, speed_up = quality_value(row, quality), wording.speed_up(row, rows["original"])
         table.add_row(label, value, count(row.flops), count(row.params), speed_up)
     console.print("", table, "")
 

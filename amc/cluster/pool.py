@@ -18,9 +18,9 @@ import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
 
-from amc.cluster.session import Crew, first_line
+from amc.cluster.session import Crew
 from amc.cluster.shipping import pack, unpack
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 from amc.progress import Progress
 from amc.runtime import working
 

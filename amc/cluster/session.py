@@ -21,7 +21,7 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 
 CONNECT_SECONDS = 5
 HTTP2_PREFACE, HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
@@ -175,7 +175,3 @@ def _in_main_thread() -> bool:
 
 def _nothing(*args: object, **kwargs: object) -> None:
     pass
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from amc.cluster.pool import Job, Parcel, Pool
 from amc.cluster.workers import Workers
-from amc.data.batches import inputs_of, nbytes
+from amc.data.batches import Forward, inputs_of, nbytes
 from amc.graph import Layer
 from amc.pruning.evaluator import Chunk, Evaluator, Trial
 from amc.pruning.pruner import Pruner, Widths
-from amc.pruning.statistics import Calibration, Draws, Forward, Statistics, Sums
+from amc.pruning.statistics import Calibration, Draws, Statistics, Sums
 
 SHARD_BYTES = 64 << 20
 """Of calibration samples in one job, so that memory does not grow with the data."""

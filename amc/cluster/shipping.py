@@ -12,7 +12,7 @@ import cloudpickle
 import torch
 from torch.serialization import default_restore_location
 
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 
 INSTALLED_EVERYWHERE = {"amc", "numpy", "timm", "torch", "torchvision"}
 
@@ -51,9 +51,8 @@ def pack(obj: Any) -> bytes:
     try:
         torch.save(obj, buffer, pickling, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
         raise AmcError(
-            f"the model, its adapter or its data cannot be sent to workers ({cause}): "
+            f"the model, its adapter or its data cannot be sent to workers ({first_line(error)}): "
             "take that part out, or use --workers 1"
         ) from error
     return buffer.getvalue()

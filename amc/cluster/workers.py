@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from amc.data import Forward
 from amc.graph import Layer
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.pruner import Pruner
-from amc.pruning.statistics import Forward, Statistics, calibrate
+from amc.pruning.statistics import Statistics, calibrate
 
 
 class Workers:

@@ -6,14 +6,14 @@ Every format version that was ever written must keep opening.
 import struct
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from amc.artifacts.changes import Changes, compare, first_difference, weights_hash
-from amc.artifacts.checkpoint import Checkpoint
+from amc.artifacts.checkpoint import Checkpoint, stored_source
 from amc.compression.coding import decode, encode, footprint
 from amc.compression.header import read_header, write_header
 from amc.compression.streams import Reader, require
@@ -42,8 +42,7 @@ def pack(
     identity = bytes.fromhex(original_sha256 or weights_hash(original))
     changes, tensors = compare(original, model)
     header = {
-        # Of "folder/file.py:name", the folder is the user's own business.
-        "source": {**source, "model": Path(source.get("model", "")).name},
+        "source": stored_source(source),
         "preprocessing": preprocessing,
         "resolution": resolution,
         "tensors": list(tensors),
@@ -143,7 +142,7 @@ def _unpack(body: memoryview, file_size: int) -> Checkpoint:
         allowance -= footprint(tensor.numel(), tensor.dtype)
     require(not reader.rest, "there are bytes after the last tensor")
 
-    changes = Changes(**{field.name: header[field.name] for field in fields(Changes)})
+    changes = Changes.of(header)
     extras = set(changes.extras)
     for name, (_, after) in changes.shapes.items():
         stored = tensors.get(changes.tied.get(name, name))

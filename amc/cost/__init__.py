@@ -1,0 +1,1 @@
+"""FLOPs and parameters: counted on a model, and predicted from widths."""

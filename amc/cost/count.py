@@ -1,7 +1,6 @@
 """Count a real model's cost by running it. FLOPs are multiply-accumulates a sample."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from amc.copying import clone
-
-Forward = Callable[[nn.Module, Any], Any]
+from amc.data import Forward
 
 
 def count_flops(model: nn.Module, forward: Forward, batch: Any) -> int:

@@ -1,16 +1,18 @@
 """What a batch is: a tensor, or tuples, lists and dicts of them, with samples first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 
 Batch = Any
+Forward = Callable[[nn.Module, Batch], Any]
+"""Runs a model on a batch, as an adapter's `forward` does."""
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
@@ -117,5 +119,5 @@ def concatenate(parts: Sequence[Batch]) -> Batch:
     except (RuntimeError, TypeError, ValueError) as error:
         raise AmcError(
             "the batches differ in structure or shape, so they cannot be joined; pass a "
-            f"DataLoader with a batch_size and collate_fn ({str(error).splitlines()[0]})"
+            f"DataLoader with a batch_size and collate_fn ({first_line(error)})"
         ) from error

@@ -22,7 +22,7 @@ from amc.data.batches import Batch, concatenate, nbytes, take, to_columns
 from amc.data.samples import Samples
 from amc.data.seeding import peek_seed, reseed, seeded
 from amc.data.skipping import BadImage
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 
 CACHE_BYTES = 2**28  # of loaded samples, for one source
 MAX_STREAMED, MAX_STREAMED_BYTES = 10_000, 2**30  # read from a source that cannot be indexed
@@ -91,7 +91,7 @@ def lazy(
             except (RuntimeError, TypeError) as error:
                 raise AmcError(
                     "the samples cannot be batched; they must be tensors of one size, or come "
-                    f"from a DataLoader with a collate_fn ({str(error).splitlines()[0]})"
+                    f"from a DataLoader with a collate_fn ({first_line(error)})"
                 ) from error
 
     return Samples(fetch, range(len(keys)), notes)

@@ -15,11 +15,12 @@ from amc.compression.settings import CompressSettings
 from amc.compression.target import Target
 from amc.data.splits import Splits
 from amc.envs.allocation import sensitivity
-from amc.envs.preparation import NOISY_ERROR_FACTOR, ScoredProblem
+from amc.envs.preparation import ScoredProblem
+from amc.envs.probing import shape_of
 from amc.envs.problem import Allocation, Decision, Policy
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.rewards import log_params
-from amc.envs.scoring import RotatingScore, default_error, score
+from amc.envs.scoring import RotatingScore, default_error, episode_sets, score
 from amc.envs.subject import Traced
 from amc.envs.warm_start import AroundSensitivity
 from amc.phases.selection import finalists, race, shortlist
@@ -57,10 +58,8 @@ def choose_counts(
         return start
 
     error = default_error(subject.adapter)
-    factor = 1 if error == "distance" else NOISY_ERROR_FACTOR
-    size = min(plan.episode // plan.chunk * factor, len(chunks))
     episodes = math.ceil(EPISODES * min(LARGE / target.weights, 1) ** 0.5)
-    sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
+    sets = episode_sets(chunks, plan, error)
     problem = ScoredProblem(
         **vars(allocation),
         score=RotatingScore(subject.adapter, error, evaluator, sets, start),
@@ -97,9 +96,8 @@ def _allocation(layers: Sequence[LayerWeights], target: Target, progress: Progre
     for x in progress.track(layers, "rank"):
         counts, losses = x.curve()
         costs.append(np.maximum.accumulate([target.cost(x, kept) for kept in counts.tolist()]))
-        layer = x.layer
-        shape = len(layer.outputs), len(layer.inputs), *layer.size, layer.stride, layer.kernel
-        decisions.append(Decision(layer.weight, counts, losses, shape, int(costs[-1][-1])))
+        shape, touched = shape_of(x.layer), int(costs[-1][-1])
+        decisions.append(Decision(x.layer.weight, counts, losses, shape, touched))
 
     def cost(policies: Policy) -> NDArray[np.int64]:
         each = [np.interp(policies[..., t], d.widths, costs[t]) for t, d in enumerate(decisions)]

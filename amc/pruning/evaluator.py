@@ -9,12 +9,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from amc.data import Samples
+from amc.data import Forward, Samples
 from amc.plan import CHUNK
 from amc.pruning.folding import Folded
 from amc.pruning.pruner import Pruner, Widths
 from amc.pruning.renorm import Moments, Renorm, watch
-from amc.pruning.statistics import Forward
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +76,8 @@ class Evaluator:
         return model
 
     def _build(self, widths: Widths) -> tuple[nn.Module, dict[str, Renorm]]:
-        original, model, keep = (
-            self.pruner.model,
-            self.pruner.build(widths),
-            self.pruner.keep(widths),
-        )
+        original, keep = self.pruner.model, self.pruner.keep(widths)
+        model = self.pruner.build(widths)
         return model, {
             name: Renorm(model.get_submodule(name), original.get_submodule(name), keep[bundles])
             for name, bundles in self._norms.items()

@@ -105,11 +105,16 @@ def rank_by_magnitude(model: nn.Module, group: Group, statistics: Iterable[Stati
     sums = np.zeros(group.bundles.max() + 1)
     for s in statistics:
         columns = s.consumer.columns
-        W = s.consumer.matrix(model.get_parameter(s.consumer.layer.weight))
+        W = _matrix(model, s)
         ours = np.isin(columns, group.bundles)
         np.add.at(sums, columns[ours], W.abs().sum((1, 2)).cpu().numpy()[ours])
     bundles = np.take_along_axis(group.bundles, (-sums[group.bundles]).argsort(1, kind="stable"), 1)
     return Order(bundles, np.square(sums[bundles]).sum(0))
+
+
+def _matrix(model: nn.Module, statistics: Statistics) -> Tensor:
+    consumer = statistics.consumer
+    return consumer.matrix(model.get_parameter(consumer.layer.weight))
 
 
 def _blocks(
@@ -125,9 +130,7 @@ def _blocks(
             H, G = s.H[g], s.G[g]
             i = np.flatnonzero(ours[g])
             i = i[columns[g, i].argsort(kind="stable")]
-            W = s.consumer.matrix(model.get_parameter(s.consumer.layer.weight))[g][..., i].flatten(
-                1
-            )
+            W = _matrix(model, s)[g][..., i].flatten(1)
             W = torch.linalg.cholesky(G).mT @ W if G.dim() == 2 else G.sqrt()[:, None] * W
             W = W.reshape(-1, len(i)).mT
             if H.dim() == 1:

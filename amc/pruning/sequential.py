@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amc.data import Forward
 from amc.graph import Layer
 from amc.pruning.pruner import Pruner, Widths
 from amc.pruning.refit import add_to_output
 from amc.pruning.renorm import MAX_GAIN
-from amc.pruning.statistics import DAMPING, MAX_COLUMNS, Forward
+from amc.pruning.statistics import DAMPING, MAX_COLUMNS
 from amc.pruning.tap import Call, Tap, pick
 
 ROWS = 24_000

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from amc.data import Forward
 from amc.errors import AmcError
 from amc.graph.channels import Ids, Layer
 from amc.pruning.moments import MAX_COLUMNS, Moments
 from amc.pruning.tap import Call, Tap, pick
-
-Forward = Callable[[nn.Module, Any], Any]
 
 ROWS_PER_COLUMN = 16
 MIN_ROWS = 8192
@@ -67,9 +66,9 @@ class Consumer:
     def weight(self, matrix: Tensor, shape: torch.Size) -> Tensor:
         """The inverse of `matrix`, for a weight that now has the given shape."""
         weight = matrix.mT
-        return (weight.transpose(1, 2) if self.layer.kind == "transposed" else weight).reshape(
-            shape
-        )
+        if self.layer.kind == "transposed":
+            weight = weight.transpose(1, 2)
+        return weight.reshape(shape)
 
     def by_group(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, (self.layer.groups, -1)).transpose(0, 1)
