@@ -63,13 +63,13 @@ def tune(
         raise AmcError(f"{path} is no run folder: fine-tune a run first, and compress it after")
     with working(settings.seed, device):
         run = SavedRun(path, inputs["model"], inputs["weights"])
-        adapter = run.adapter_of_original()
+        adapter, original = run.original()
         if (samples := run.samples(inputs["data"], watch)) is None:
             raise AmcError("fine-tuning needs real samples: give --data")
         test = (
             None if inputs["test_data"] is None else run.samples(inputs["test_data"], watch, True)
         )
-        subject = examine_model(adapter, samples, device, test, watch)
+        subject = examine_model(adapter, samples, device, test, watch, build=lambda: original)
         fingerprints = {
             "weights to fine-tune": weights_hash(run.pruned)[:16],
             "architecture": subject.graph.signature(),
@@ -91,12 +91,9 @@ def tune(
         best = tuner.start(run.pruned, View(subject.adapter, run.size, subject.graph), len(unseen))
 
         def finished() -> Pruned:
-            model, sizes = (
-                restore_like(clone(best.model), subject.original),
-                run.checkpoint.resolution,
-            )
+            model, sizes = restore_like(clone(best.model), original), run.checkpoint.resolution
             small, native = (sizes["pruned"], sizes["original"]) if sizes else (None, None)
-            return Pruned(model, subject.original, adapter, run.checkpoint.kept, small, native)
+            return Pruned(model, original, adapter, run.checkpoint.kept, small, native)
 
         with job.journal.on_interrupt(lambda: finished().write):
             counts = tuner.train(best, mask_of(subject.graph, run.checkpoint.kept))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +142,8 @@ def probes(
 
 
 def _traced(adapter: Adapter, data: Any) -> tuple[nn.Module, Any, ChannelGraph]:
-    example, model = adapter.example(adapter.samples(data)), adapter.build().eval()
+    build = cache(adapter.build)
+    example, model = adapter.example(adapter.samples(data, build=build)), build().eval()
     with torch.no_grad(), users_code("running the model on the data"), Bounded():
         adapter.forward(model, example)
     return model, example, trace(model, adapter.forward, example, adapter.leave_alone)

@@ -1,6 +1,7 @@
 """A whole run: examine, prepare, draft a model for each budget, conclude."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from amc.data import Samples
 from amc.data.fingerprint import fingerprint
 from amc.data.reading import read_ahead
 from amc.data.splits import Splits
-from amc.envs.adapters import Adapter, resolve
+from amc.envs.adapters import Adapter, Build, resolve
 from amc.envs.preparation import Prepared, gather
 from amc.envs.subject import examine
 from amc.errors import AmcError
@@ -69,10 +70,12 @@ def run(
     settings, watch = job.settings, Stopwatch(progress)
     with working(settings.seed, settings.device):
         _check_tensorboard(settings.tensorboard)
-        adapter, samples, test = _open_inputs(job, watch, default_folder)
+        adapter = _open_model(job, default_folder)
+        build = cache(adapter.build)
+        samples, test = _open_data(job, adapter, build, watch)
         with hire(settings.workers, watch, settings.device) as workers:
             journal = job.journal
-            subject = examine(adapter, samples, settings, test, watch, journal)
+            subject = examine(adapter, samples, settings, test, watch, journal, build)
             job.check("architecture", lambda: {"architecture": subject.graph.signature()})
             if settings.time_limit is None:
                 pace = Pace(make_plan(subject.graph, samples, settings), settings, watch)
@@ -94,29 +97,35 @@ def run(
                 return conclude(adapter, drafter, drafts, test)
 
 
-def _open_inputs(
-    job: Job[Settings], progress: Progress, default_folder: bool
-) -> tuple[Adapter, Samples | None, Samples | None]:
+def _open_model(job: Job[Settings], default_folder: bool) -> Adapter:
     inputs = job.inputs
     if inputs["model"] is None:
         raise AmcError("name a model to prune, or a run to resume")
     adapter = resolve(*(inputs[name] for name in ("model", "weights", "input_size", "mean", "std")))
     if default_folder:
         job.claim_default(f"{adapter.name}-{job.settings.labels()[0]}")
-    samples = adapter.samples(inputs["data"])
-    test = None if inputs["test_data"] is None else adapter.samples(inputs["test_data"], test=True)
+    return adapter
+
+
+def _open_data(
+    job: Job[Settings], adapter: Adapter, build: Build, progress: Progress
+) -> tuple[Samples | None, Samples | None]:
+    """The samples and the test samples. A resumed run is refused if any input has changed."""
+    data, test_data = job.inputs["data"], job.inputs["test_data"]
+    samples = adapter.samples(data, build=build)
+    test = None if test_data is None else adapter.samples(test_data, test=True, build=build)
     for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
         progress.note(note)
     job.check(
         "inputs",
         lambda: {
-            "weights": weights_hash(adapter.build())[:16],
+            "weights": weights_hash(build())[:16],
             "preprocessing": adapter.preprocessing,
-            "data": fingerprint(inputs["data"], samples),
-            "test data": fingerprint(inputs["test_data"], test),
+            "data": fingerprint(data, samples),
+            "test data": fingerprint(test_data, test),
         },
     )
-    return adapter, samples, test
+    return samples, test
 
 
 def _draft_each(drafter: Drafter, budgets: list[Limits]) -> list[Draft]:

@@ -1,6 +1,5 @@
 """Open a saved run: load its model, measure it, or export it."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +14,7 @@ from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
 from amc.artifacts.folder import MANIFEST, best_so_far
 from amc.blame import users_code
 from amc.compression.packed import read_packed
+from amc.compression.result import SUFFIX
 from amc.data import Samples
 from amc.data.resizing import Size, resized
 from amc.envs.adapters import Adapter, rebuild, resolve
@@ -67,7 +67,7 @@ def evaluate(
             adapter.forward(pruned, adapter.example(small))
         check_score(adapter, pruned, small, "cpu")
         try:
-            original = run.adapter_of_original().build()
+            _, original = run.original()
         except AmcError as reason:
             progress.note(f"The original is left out: {reason}")
             alone = measure(adapter, pruned, {}, small, target, progress)["original"]
@@ -96,6 +96,7 @@ def export(
     from amc.artifacts import export as files  # ONNX takes a second or two to import
 
     run = SavedRun(Path(path), model, weights)
+    del run.unpruned  # or it would stay in memory beside the exporters' copies
     adapter, shrink = run.adapter, partial(resized, size=run.size)
     needed = int8 or data is not None or adapter.input_size is None
     samples = run.samples(data, progress) if needed or _has_own_inputs(adapter) else None
@@ -133,30 +134,30 @@ class SavedRun:
         else:
             saved = checkpoint.original_preprocessing
             self.adapter = resolve(model, weights, *map(saved.get, ("input_size", "mean", "std")))
-        built = self.adapter.build()
-        self.pruned = checkpoint.restore(built).float()
-        self._trained = weights_hash(built) == checkpoint.original_sha256
+        self.unpruned = self.adapter.build()
+        """The architecture, which need not have the original's weights."""
+        self.pruned = checkpoint.restore(self.unpruned).float()
+        self._trained = weights_hash(self.unpruned) == checkpoint.original_sha256
         self._own = model is not None
         if weights is not None and not self._trained:
             raise AmcError(f"{weights} does not hold the weights that {path} was pruned from")
 
-    def adapter_of_original(self) -> Adapter:
-        """One that builds the model as it was before pruning, with its weights."""
+    def original(self) -> tuple[Adapter, nn.Module]:
+        """The model as it was before pruning, with its weights, and the adapter that built it."""
         if self._trained:
-            return self.adapter
+            return self.adapter, self.unpruned
         if self._own:
             name = self.adapter.name
             raise AmcError(f"{name} does not have the weights that were pruned: give --weights")
         adapter = _rebuild(self.checkpoint, pretrained=True)
-        if weights_hash(adapter.build()) != self.checkpoint.original_sha256:
+        self.unpruned = adapter.build()
+        if weights_hash(self.unpruned) != self.checkpoint.original_sha256:
             raise AmcError("the model's published weights are no longer those that were pruned")
-        return adapter
+        return adapter, self.unpruned
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
         # Where the order of class folders is in doubt a trained model is asked, so this one.
-        adapter = copy.copy(self.adapter)
-        vars(adapter)["build"] = lambda: self.pruned
-        samples = adapter.samples(data, test)
+        samples = self.adapter.samples(data, test, lambda: self.pruned)
         for note in samples.notes if samples else ():
             progress.note(note)
         return samples
@@ -164,7 +165,7 @@ class SavedRun:
 
 def _read(path: Path) -> Checkpoint:
     path = path.expanduser()
-    packed = path.is_file() or (path.suffix == ".amcz" and not path.is_dir())
+    packed = path.is_file() or (path.suffix == SUFFIX and not path.is_dir())
     return read_packed(path) if packed else read_checkpoint(path)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from amc.envs.costing import View
 from amc.envs.probing import probe
 from amc.envs.problem import Allocation, Decision, Policy, Problem
 from amc.envs.rewards import log_flops, log_params, mnasnet
-from amc.envs.scoring import RotatingScore, default_error, score
+from amc.envs.scoring import RotatingScore, default_error, episode_sets, score
 from amc.envs.subject import Subject, Traced, check_above_chance, examine
 from amc.errors import AmcError
 from amc.plan import Plan, make_plan
@@ -33,9 +33,6 @@ from amc.pruning.sequential import refit_in_sequence
 from amc.pruning.statistics import MAX_COLUMNS, Statistics, consumers
 from amc.runtime import working
 from amc.settings import Error, Settings
-
-NOISY_ERROR_FACTOR = 4
-"""How many times more samples an episode gets when its error is not the distance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,9 +143,7 @@ class Prepared:
         evaluator, costs = self.evaluator(view), self.subject.costing.costs(view)
         chunks = evaluator.chunks(splits.reward)
         unscored = self._probe(view, limits, chunks)
-        factor = 1 if self.error == "distance" else NOISY_ERROR_FACTOR
-        size = min(plan.episode // plan.chunk * factor, len(chunks))
-        sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
+        sets = episode_sets(chunks, plan, self.error)
         rewards = {"flops": log_flops, "params": log_params}
         return ModelProblem(
             **vars(unscored),
@@ -188,10 +183,8 @@ class Prepared:
 
     def _calibrate(self) -> dict[str, list[torch.Tensor]]:
         subject, plan = self.subject, self.plan
-        total, batches = (
-            plan.calibration // plan.chunk,
-            self.splits.calibration.batches(plan.chunk, subject.device),
-        )
+        total = plan.calibration // plan.chunk
+        batches = self.splits.calibration.batches(plan.chunk, subject.device)
         found = self.workers.calibrate(
             subject.model,
             subject.graph.layers,
@@ -246,8 +239,9 @@ def prepare_for_env(
         raise AmcError("an env has one budget: neither several values nor max_drop")
     with working(settings.seed, settings.device):
         adapter = resolve(model, weights, input_size, mean, std)
-        samples = adapter.samples(data)
-        subject = examine(adapter, samples, settings)
+        build = cache(adapter.build)
+        samples = adapter.samples(data, build=build)
+        subject = examine(adapter, samples, settings, build=build)
         plan = make_plan(subject.graph, samples, settings)
         splits = gather(subject, samples, plan, settings.seed, SILENT)
         return Prepared(subject, splits, plan, settings, SILENT).problem(subject.costing.budgets[0])

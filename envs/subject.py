@@ -17,7 +17,7 @@ from amc.data import MIN_SAMPLES, Samples
 from amc.data.batches import on_device
 from amc.data.classes import chance_error, guessing, misnumbered
 from amc.data.synthetic import batch_norms
-from amc.envs.adapters import Adapter
+from amc.envs.adapters import Adapter, Build
 from amc.envs.costing import Costing
 from amc.envs.scoring import default_error
 from amc.errors import AmcError
@@ -61,11 +61,14 @@ def examine(
     test: Samples | None = None,
     progress: Progress = SILENT,
     journal: Journal = NO_JOURNAL,
+    build: Build | None = None,
 ) -> Subject:
     """Raise `AmcError` if the model, the samples or the budget will not do."""
     if samples is None and settings.max_drop is not None:
         raise AmcError("--max-drop is judged on real samples: give --data")
-    traced = examine_model(adapter, samples, settings.device, test, progress, settings.recover)
+    traced = examine_model(
+        adapter, samples, settings.device, test, progress, settings.recover, build
+    )
     adapter, model, graph = traced.adapter, traced.model, traced.graph
     if not graph.groups:
         reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
@@ -90,6 +93,7 @@ def examine_model(
     test: Samples | None = None,
     progress: Progress = SILENT,
     needs_gradients: bool = True,
+    build: Build | None = None,
 ) -> Traced:
     """The part of `examine` that needs no budget. The model may have no groups."""
     device = pick_device(device_name)
@@ -97,7 +101,7 @@ def examine_model(
         raise AmcError(
             f"a run needs at least {MIN_SAMPLES} samples, and the data has {len(samples)}"
         )
-    original = adapter.build()
+    original = (build or adapter.build)()
     _check_weights(original)
     model = move(clone(original), "cpu").float().eval().requires_grad_(False)
     set_format(model, torch.contiguous_format)  # the format in which every operator works

@@ -37,12 +37,11 @@ class Source:
     def of_model(cls, adapter: Adapter) -> Source:
         original = adapter.build()
         packer = partial(pack, original, source=adapter.source, preprocessing=adapter.preprocessing)
-        adapter = _building(adapter, original)
-        return cls(adapter, packer, 4 * count_params(original), adapter)
+        return cls(_building(adapter, original), packer, 4 * count_params(original), adapter)
 
     @classmethod
     def of_run(cls, run: SavedRun) -> Source:
-        saved, original = run.checkpoint, run.adapter.build()
+        saved, original = run.checkpoint, run.unpruned
         packer = partial(
             pack,
             original,
@@ -51,14 +50,14 @@ class Source:
             resolution=saved.resolution,
             original_sha256=saved.original_sha256,
         )
-        adapter, reader = (_building(run.adapter, run.pruned) for _ in range(2))
+        adapter = _building(run.adapter, run.pruned)
         if run.size and adapter.input_size:
             adapter.input_size = adapter.input_size[0], *run.size
-        return cls(adapter, packer, 4 * count_params(original), reader, run.size)
+        return cls(adapter, packer, 4 * count_params(original), run.adapter, run.size)
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
         """At the size that the model takes."""
-        if (samples := self.reader.samples(data, test)) is None:
+        if (samples := self.reader.samples(data, test, self.adapter.build)) is None:
             return None
         for note in samples.notes:
             progress.note(note)

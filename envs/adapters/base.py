@@ -4,6 +4,7 @@ import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,13 @@ from amc.data.datasets import from_object
 from amc.data.folders import from_folder
 from amc.data.images import Preprocessing
 from amc.errors import AmcError
+from amc.outputs import class_labels
 from amc.plan import CHUNK
 
 PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
+
+Build = Callable[[], nn.Module]
+"""Gives the model, which is neither changed nor run. A verb passes one that builds it only once."""
 
 
 class Adapter(ABC):
@@ -101,10 +106,7 @@ class Adapter(ABC):
         """The metric over pairs of (outputs, batch), from 0 to 1 (best); None if there is none."""
         correct = total = 0
         for outputs, batch in results:
-            labels = self.labels(batch)
-            if labels is None or not self.is_logits(outputs):
-                return None
-            if labels.min() < 0 or labels.max() >= outputs.shape[1]:
+            if (labels := class_labels(self, outputs, batch)) is None:
                 return None
             correct += int((outputs.argmax(1) == labels.to(outputs.device)).sum())
             total += len(labels)
@@ -118,8 +120,11 @@ class Adapter(ABC):
         values = {key: getattr(self, key) for key in PREPROCESSING}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
 
-    def samples(self, data: Any, test: bool = False) -> Samples | None:
-        """`data`, or else the adapter's own. `test` picks val/ where there is a train/ too."""
+    def samples(self, data: Any, test: bool = False, build: Build | None = None) -> Samples | None:
+        """`data`, or else the adapter's own. `test` picks val/ where there is a train/ too.
+
+        Labels in files are matched to the classes of the model that `build` gives.
+        """
         with users_code("the adapter's data()"):
             data = self.data() if data is None else data
         if data is None:
@@ -132,13 +137,18 @@ class Adapter(ABC):
         path = Path(data).expanduser()
         settings = {key: getattr(self, key) for key in PREPROCESSING}
         preprocessing = Preprocessing(**settings, transform=self.transform)
+        build = build or self.build
+        count_classes, classify = (
+            partial(self._count_classes, build),
+            partial(self._classify, build),
+        )
         if os.path.isdir(path):  # noqa: PTH112 - pathlib raises for a name that is too long
-            return from_folder(path, preprocessing, self._count_classes, self._classify, test)
+            return from_folder(path, preprocessing, count_classes, classify, test)
         if not os.path.exists(path):  # noqa: PTH110
             raise AmcError(f"no such folder or file: {path}")
         if path.suffix.lower() != ".npz":
             raise AmcError(f"data must be a folder of images or an .npz file, not {path}")
-        return from_npz(path, preprocessing, self._count_classes)
+        return from_npz(path, preprocessing, count_classes)
 
     def example(self, samples: Samples | None) -> Batch:
         """A batch of two, for tracing."""
@@ -148,16 +158,16 @@ class Adapter(ABC):
             raise AmcError("the model's input size is unknown: give --input-size or --data")
         return torch.randn(2, *self.input_size, generator=torch.Generator().manual_seed(0))
 
-    def _count_classes(self, batch: Batch) -> int | None:
-        [outputs] = self._outputs([batch])
+    def _count_classes(self, build: Build, batch: Batch) -> int | None:
+        [outputs] = self._outputs(build, [batch])
         return outputs.shape[1] if self.is_logits(outputs) else None
 
-    def _classify(self, samples: Samples) -> list[int]:
-        return [i for y in self._outputs(samples.batches(CHUNK)) for i in y.argmax(1).tolist()]
+    def _classify(self, build: Build, samples: Samples) -> list[int]:
+        return torch.cat(self._outputs(build, samples.batches(CHUNK))).argmax(1).tolist()
 
     @torch.no_grad()
-    def _outputs(self, batches: Iterable[Batch]) -> list[Any]:
-        model = move(clone(self.build()), "cpu").eval()
+    def _outputs(self, build: Build, batches: Iterable[Batch]) -> list[Any]:
+        model = move(clone(build()), "cpu").eval()
         with users_code("running the model on the data"):
             return [self.forward(model, batch) for batch in batches]
 

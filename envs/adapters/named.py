@@ -12,11 +12,11 @@ from torch import nn
 
 from amc.data import Batch
 from amc.data.seeding import seeded
-from amc.envs.adapters.base import Adapter
+from amc.envs.adapters.base import Adapter, Build
 from amc.envs.adapters.builtin import BUILTINS
 from amc.envs.adapters.options import Size, Statistic, set_preprocessing
 from amc.envs.adapters.weights import Weights
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 
 SHORT_NAMES = {"mobilenetv2": "timm:mobilenetv2_100.ra_in1k", "resnet18": "timm:resnet18.a1_in1k"}
 
@@ -75,13 +75,13 @@ class NamedAdapter(Adapter):
         try:
             return self._create(self.num_classes, True)
         except Exception as error:  # The hub's client and urllib share no base class.
-            cause = textwrap.shorten(str(error).partition("\n")[0], 120) or type(error).__name__
+            cause = textwrap.shorten(first_line(error), 120)
             raise AmcError(
                 f"cannot download the weights of {self.model}; check the connection, "
                 f"or give --weights ({cause})"
             ) from error
 
-    def _count_classes(self, batch: Batch) -> int | None:
+    def _count_classes(self, build: Build, batch: Batch) -> int | None:
         return self.num_classes if self.num_classes > 1 else None
 
 
@@ -171,8 +171,8 @@ class TorchvisionAdapter(NamedAdapter):
         self.aux = bool(parts & {"aux1", "AuxLogits", "aux_classifier"})
         super()._fit_head(weights)
 
-    def _count_classes(self, batch: Batch) -> int | None:
-        return None if self._segments else super()._count_classes(batch)
+    def _count_classes(self, build: Build, batch: Batch) -> int | None:
+        return None if self._segments else super()._count_classes(build, batch)
 
 
 def by_name(

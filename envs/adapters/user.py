@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from amc.blame import users_code
 from amc.copying import clone
 from amc.data.seeding import seeded
-from amc.envs.adapters.base import Adapter
+from amc.envs.adapters.base import Adapter, Build
 from amc.envs.adapters.files import import_object
 from amc.envs.adapters.named import NamedAdapter, by_name
 from amc.envs.adapters.options import Size, Statistic, set_preprocessing
@@ -87,7 +86,7 @@ def _from_object(model: Any, what: str) -> Adapter:
     raise AmcError(f"{what} must give an nn.Module or an amc.Adapter, not {found}")
 
 
-def _build(build: Callable[[], nn.Module], weights: Weights | None, name: str) -> nn.Module:
+def _build(build: Build, weights: Weights | None, name: str) -> nn.Module:
     with seeded(0), torch.enable_grad(), users_code(f"building {name}"):
         built = build()
         if not isinstance(built, nn.Module):
