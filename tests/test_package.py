@@ -11,24 +11,20 @@ import pytest
 
 import amc
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 FILES = sorted(
     file
     for folder in ("amc", "envs", "agents")
     for file in (ROOT / folder).rglob("*.py")
     if file == file.resolve()
 )
-# A module may import from its own level and below. Anything not listed is at the bottom.
-LEVELS = [
-    {"__main__", "train"},
-    {"cli"},
-    {"__init__"},
-    {"pipeline", "finetuning", "compressing"},
-    {"runs", "inspection"},
-    {"phases"},
-    {"agents"},
-    {"envs"},
-]
+# A module may import its own entry and later ones. A file that is listed is apart from its folder.
+ORDER = """
+    __main__ train cli __init__ pipeline finetuning compressing runs inspection phases agents envs
+    result measure cluster compression latency training artifacts outputs data.synthetic pruning
+    data.splits data.reading plan cost graph cost.count runtime data
+    compression.settings settings limits wording summary progress blame copying quiet errors
+""".split()  # noqa: SIM905
 LEARNING_LIBRARIES = {"gymnasium", "stable_baselines3"}
 
 
@@ -37,8 +33,10 @@ def parts(file):
     return relative if relative[0] == "amc" else ("amc", *relative)
 
 
-def depth(name):
-    return next((i for i, level in enumerate(LEVELS) if name in level), len(LEVELS))
+def depth(names):
+    """Of a dotted name within amc. A module that `ORDER` lacks fails here."""
+    file = ".".join(names[1:3])
+    return ORDER.index(file if file in ORDER else names[1])
 
 
 def imports(node):
@@ -56,12 +54,13 @@ def imports(node):
 def test_imports_run_one_way():
     wrong = []
     for file in FILES:
-        own = depth(parts(file)[1])
+        own = depth(parts(file))
         for name in imports(ast.parse(file.read_text(encoding="utf-8"))):
-            top, second, *_ = f"{name}.".split(".")
+            top, *_ = names = name.split(".")
             if (
-                (top == "amc" and depth(second) < own)
-                or (top in LEARNING_LIBRARIES and own == len(LEVELS))
+                (top == "amc" and depth(names) < own)
+                or (top == "amc" and ORDER[own] == "agents" and depth(names) != own)
+                or (top in LEARNING_LIBRARIES and own > ORDER.index("envs"))
                 or top in ("envs", "agents")
             ):
                 wrong.append(f"{file.relative_to(ROOT)} imports {name}")
@@ -81,7 +80,7 @@ with contextlib.suppress(SystemExit):
 assert "torch" not in sys.modules and "amc/ChannelPruning-v0" in gymnasium.registry
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "--flops" in done.stdout
+    assert "--flops" in done.stdout and "None" not in done.stdout
 
 
 @pytest.mark.parametrize("start", ["import amc", "runpy.run_path('amc/latency/time_probes.py')"])

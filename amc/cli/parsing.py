@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 from tyro import _errors as events
@@ -21,6 +21,8 @@ def parse(argv: Sequence[str]) -> Command:
     """Raise `UsageError` for a bad command line; print help and exit for `--help` or nothing."""
     if argv and argv[0] not in (*COMMANDS, "-h", "--help"):
         raise UsageError(f"the command is one of {', '.join(COMMANDS)}, not {argv[0]!r}")
+    for options in COMMANDS.values():
+        _hide_none_defaults(options)
     with events.on_parse_error(partial(_complain, COMMANDS.get(argv[0]) if argv else None)):
         command = tyro.extras.subcommand_cli_from_dict(
             COMMANDS,
@@ -34,6 +36,16 @@ def parse(argv: Sequence[str]) -> Command:
     if isinstance(command, Finetune) and not (command.run or command.resume):
         raise UsageError("RUN is required")
     return command
+
+
+def _hide_none_defaults(options: Any) -> None:
+    """No "(default: None)" in the help. tyro has a switch for that only on each field."""
+    no_hint = tyro.conf.arg(help_behavior_hint="")
+    for option in fields(options):
+        if is_dataclass(option.type):
+            _hide_none_defaults(option.type)
+        elif option.default is None:
+            options.__annotations__[option.name] = Annotated[option.type, no_hint]
 
 
 def _complain(command: Any, event: events.ParseErrorEvent) -> None:
