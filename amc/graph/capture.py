@@ -5,17 +5,18 @@ import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc.data.seeding import seeded
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
+from amc.graph.fakes import SYMBOLS, Fakes
 from amc.graph.slicing import copy_with, named_tensors
 from amc.quiet import quietly
 
@@ -35,6 +36,8 @@ _IDENTITIES = {
     "to",
     "type_as",
 }
+_UNRECORDED = ("_assert", "_has_compatible_shallow_copy_type", "prim::", "profiler::")
+_NOT_USERS = (torch.__file__.removesuffix("__init__.py"), __file__.removesuffix("capture.py"), "<")
 
 
 @dataclass(eq=False)
@@ -87,8 +90,8 @@ class Program:
         if self.error is None:
             return
         frames = traceback.extract_tb(self.error.__traceback__)
-        source = _source([(frame.filename, frame.lineno) for frame in frames])
-        cause = str(self.error).strip().partition("\n")[0] or type(self.error).__name__
+        source = _source((frame.filename, frame.lineno) for frame in reversed(frames))
+        cause = first_line(self.error)
         if type(self.error).__name__ == "GuardOnDataDependentSymNode":
             cause = "what it does next depends on a tensor's values"
         mode = " in train mode" if self.training else ""
@@ -97,28 +100,15 @@ class Program:
 
 
 @quietly()
+@torch.inference_mode(False)
 def capture(model: nn.Module, forward: Forward, batch: Any, training: bool) -> Program:
-    """Trace `forward(model, batch)` on fake tensors, which have shapes and no values."""
-    # These take seconds to import, which opening a checkpoint should not wait for.
-    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-    from torch._export.utils import _compiling_state_context
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
-    twin = copy_with(model, lambda _, tensor: fakes.from_tensor(tensor)).train(training)
-    batch = tree_map_only(Tensor, lambda tensor: fakes.from_tensor(tensor.detach()), batch)
-    recorder = _Recorder(program := Program(training), twin)
+    """Trace `forward(model, batch)` on a copy of the model. No layer is computed."""
+    fakes = Fakes()
+    twin = copy_with(model, lambda _, tensor: fakes.like(tensor)).train(training)
+    batch = tree_map_only(Tensor, fakes.like, batch)
+    recorder = _Recorder(program := Program(training), twin, fakes)
     try:
-        # Inference mode keeps operators such as `linear` whole. The last two are `torch.export`'s:
-        # they turn off fused fast paths and checks of values, and let a size depend on the data.
-        with (
-            seeded(0),  # a `forward` may call `random`
-            torch.inference_mode(),
-            fakes,
-            recorder,
-            _compiling_state_context(),
-            _NonStrictTorchFunctionHandler(),
-        ):
+        with seeded(0), fakes.running(), recorder:  # a `forward` may call `random`
             outputs = forward(twin, batch)
     except Exception as error:  # the model has no one error type; `Program.check` reports it
         program.error, program.failed_in = error, recorder.raised_in.get(id(error), "")
@@ -132,31 +122,43 @@ class _Recorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, program: Program, model: nn.Module) -> None:
+    def __init__(self, program: Program, model: nn.Module, fakes: Fakes) -> None:
         super().__init__()
-        self.program, self.running = program, [""]
+        self.program, self.fakes, self.running = program, fakes, [""]
         self.raised_in: dict[int, str] = {}
-        # Each tensor is held, so that no other takes its id.
-        self.known = {id(x): (x, _value(x, name)) for name, x in named_tensors(model).items()}
+        # Each tensor is held, so that no other takes its id. TorchScript's stay real in any copy:
+        # they cannot be sliced either, so they get no name.
+        self.known = {
+            id(x): (x, _value(x, name))
+            for name, x in named_tensors(model).items()
+            if not fakes.is_constant(x)
+        }
         for name, module in model.named_modules():
             module.forward = self._watched(module.forward, name)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = re.sub(r"(?<!_)_$", "", func.name().removeprefix("aten::").partition(".")[0])
-        if name.startswith(("prim::", "_assert")):
-            return func(*args, **kwargs or {})
-        named, inputs = (
-            self._arguments(func, args, kwargs),
-            self.values(tree_leaves((args, kwargs))),
-        )
+        kwargs, (name, defaults, writes) = kwargs or {}, _describe(func)
+        if name.startswith(_UNRECORDED):
+            return func(*args, **kwargs)
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        leaves = _flat([*args, *kwargs.values()])
+        written = _flat([given[key] for key in writes])
+        named = {key: self._argument(given[key]) for key in defaults}
         pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
-        op = Op(name, named, inputs, [], pointwise, self.running[-1], _source(_forwards()))
+        inputs = self.values(leaves)
+        op = Op(name, named, inputs, [], pointwise, self.running[-1], _caller())
         self.program.ops.append(op)  # if it fails, it stays without outputs
-        result = func(*args, **kwargs or {})
-        made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            args = [self._branch(x, op) if callable(x) else x for x in args]
+        result = self.fakes.run(func, args, kwargs, leaves, written)
+        made = [x for x in _flat([result]) if isinstance(x, Tensor)]
         op.outputs = list(map(_value, made))
         if name in _IDENTITIES and inputs and made and op.outputs[0].shape == inputs[0].shape:
             self.program.ops.pop().outputs[0] = inputs[0]
+        elif name in ("item", "is_nonzero") and not isinstance(result, SYMBOLS):
+            self.program.ops.pop()  # a constant, read as a number
+        if len(written) == len(made):  # the model goes on with these, even if fakes stood in
+            self.known |= {id(x): (x, value) for x, value in zip(written, op.outputs, strict=True)}
         self.known |= {id(x): (x, value) for x, value in zip(made, op.outputs, strict=True)}
         return result
 
@@ -165,16 +167,31 @@ class _Recorder(TorchDispatchMode):
         return list(dict.fromkeys(self._find(x) for x in leaves if isinstance(x, Tensor)))
 
     def _find(self, tensor: Tensor) -> Value:
-        return self.known.setdefault(id(tensor), (tensor, _value(tensor)))[1]
+        if id(tensor) not in self.known:
+            self.known[id(tensor)] = tensor, _value(tensor)
+        return self.known[id(tensor)][1]
 
-    def _arguments(self, func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-        if (schema := getattr(func, "_schema", None)) is None:
-            return {}
-        named = {
-            argument.name: args[i] if i < len(args) else argument.default_value
-            for i, argument in enumerate(schema.arguments)
-        }
-        return tree_map_only(Tensor, self._find, named | (kwargs or {}))
+    def _argument(self, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return list(map(self._argument, given))
+        if isinstance(given, Tensor):
+            return self._find(given)
+        return None if isinstance(given, SYMBOLS) else given
+
+    def _branch(self, function: Callable[..., Any], op: Op) -> Callable[..., Any]:
+        """A function given to `torch.cond` or its like: what it reads from outside, `op` reads."""
+
+        def branch(*args: Any, **kwargs: Any) -> Any:
+            start = len(self.program.ops)
+            with self:
+                result = function(*args, **kwargs)
+            inner, self.program.ops[start:] = self.program.ops[start:], []
+            read = [value for each in inner for value in each.inputs] + self.values(_flat([result]))
+            own = {value for each in inner for value in each.outputs}
+            op.inputs += [v for v in dict.fromkeys(read) if v not in own and v not in op.inputs]
+            return result
+
+        return branch
 
     def _watched(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -188,6 +205,19 @@ class _Recorder(TorchDispatchMode):
                 self.running.pop()
 
         return watched
+
+
+@cache
+def _describe(func: Any) -> tuple[str, dict[str, Any], list[str]]:
+    """An operator's name, its arguments with their defaults, and those that it changes."""
+    name = re.sub(r"(?<!_)_$", "", func.name().removeprefix("aten::").partition(".")[0])
+    arguments = func._schema.arguments if hasattr(func, "_schema") else []
+    writes = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    return name, {each.name: each.default_value for each in arguments}, writes
+
+
+def _flat(items: Iterable[Any]) -> list[Any]:
+    return [y for x in items for y in (_flat(x) if isinstance(x, list | tuple) else [x])]
 
 
 def _tensors(outputs: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -206,13 +236,15 @@ def _value(tensor: Tensor, name: str | None = None) -> Value:
     return Value(tuple(n if isinstance(n, int) else UNKNOWN for n in tensor.shape), name)
 
 
-def _forwards() -> list[tuple[str, int]]:
-    """Where each `forward` that is running stands, the innermost last."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    return [(f.f_code.co_filename, n) for f, n in frames if f.f_code.co_name == "forward"][::-1]
+def _caller() -> str:
+    frame, forwards = inspect.currentframe(), []
+    while frame is not None:
+        if frame.f_code.co_name == "forward":
+            forwards.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return _source(forwards)
 
 
-def _source(frames: list[tuple[str, Any]]) -> str:
-    ours = (torch.__file__.removesuffix("__init__.py"), __file__, "<")
-    places = [f"{file}:{line}" for file, line in frames if not file.startswith(ours)]
-    return places[-1] if places else ""
+def _source(frames: Iterable[tuple[str, Any]]) -> str:
+    """The first of these that is in the user's code."""
+    return next((f"{file}:{line}" for file, line in frames if not file.startswith(_NOT_USERS)), "")

@@ -54,6 +54,8 @@ class Flow:
         self.arguments: dict[tuple[Op, str], Ids] = {}
         """Operator arguments that count channels, and that no shape gives away."""
         self.layers: dict[str, Layer] = {}
+        self.plain: dict[str, bool] = {}
+        """Whether a weight serves one layer and nothing else."""
         self.terms: list[Term] = []
         self.uncounted = False
         """Whether an operator without a rule ran, which may have FLOPs of its own."""

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 from amc.graph.capture import Forward, Op, Program, Value, capture
 from amc.graph.channels import Ids
 from amc.graph.flow import Flow, Term
@@ -124,7 +124,7 @@ class ChannelGraph:
                 if not self._agree(old, new, kept, twins):
                     return Fault(old, old.module, f"{old} does not follow the new widths")
             if after.error is not None:
-                cause = str(after.error).partition("\n")[0] or type(after.error).__name__
+                cause = first_line(after.error)
                 return Fault(None, after.failed_in, f"it fails with other widths ({cause})")
             outputs = [twins.get(value) for value in before.outputs if value in twins]
             if len(before.ops) != len(after.ops) or not set(outputs) <= set(after.outputs):

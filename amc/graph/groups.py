@@ -83,8 +83,12 @@ class _Pool:
         distinct = {id(dim): dim for dim in (*dims, *flow.arguments.values()) if dim is not None}
         places = [root[dim] for dim in distinct.values()]
         places = list({place.tobytes(): place for place in places if place.ndim == 1}.values())
-        self.sizes = [place for place in places if self.free(place).any()]
-        places = self.sizes + [row for rows, _ in self.balanced for row in rows]
+        sizes = [place for place in places if self.free(place).any()]
+        self.starting: dict[int, list[Ids]] = {}
+        """The dimensions that can shrink, by their first bundle."""
+        for place in sizes:
+            self.starting.setdefault(int(place[0]), []).append(place)
+        places = sizes + [row for rows, _ in self.balanced for row in rows]
         # Bundles that occur equally often in every place get the same sum of random numbers.
         self.signature = np.zeros(flow.count, np.int64)
         marks = np.random.default_rng(0).integers(2**62, size=len(places))
@@ -108,8 +112,9 @@ class _Pool:
             kind[roots] = kinds
             family, reasons = self._link(kind)
             found, settled = [], True
-            for head in np.unique(family):
-                members = [roots[kinds == k] for k in np.flatnonzero(family == head)]
+            by_kind = _positions(kinds)
+            for head, related in _positions(family).items():
+                members = [roots[by_kind[k]] for k in related]
                 members.sort(key=lambda member: member[0])
                 parts = np.concatenate(members).reshape(-1, gcd(*map(len, members)))
                 if parts.shape[1] > self.fewest(parts):
@@ -127,10 +132,10 @@ class _Pool:
 
     def fewest(self, parts: Ids) -> int:
         """How many a part must keep so that no dimension shrinks to 1, where it would broadcast."""
-        member = np.zeros(len(self.why), bool)
-        member[parts] = True
-        lone = (p for p in self.sizes if len(p) == parts.shape[1])
-        return 2 if any(member[place].all() for place in lone) else 1
+        members = set(parts.ravel().tolist())
+        places = (place for first in members for place in self.starting.get(first, []))
+        lone = (place for place in places if len(place) == parts.shape[1])
+        return 2 if any(members.issuperset(place.tolist()) for place in lone) else 1
 
     def _level(self) -> None:
         """Freeze until the parts of each balanced dimension have equally many free channels."""
@@ -155,6 +160,13 @@ class _Pool:
                 links.append((uneven, reason))
         family = _components(kind.max(initial=-1) + 1, [(k[1:], k[:-1]) for k, _ in links])
         return family, {family[kinds[0]]: reason for kinds, reason in links}
+
+
+def _positions(labels: Ids) -> dict[int, Ids]:
+    """Where each label occurs, in ascending order of both."""
+    order = labels.argsort(kind="stable")
+    distinct, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts)[1:], strict=True))
 
 
 def _widths(parts: Ids, channels: int, fewest: int) -> tuple[int, ...]:

@@ -91,7 +91,9 @@ def _is_plain(flow: Flow, op: Op) -> bool:
         return other.name, other.module, other.args.get("groups"), *names
 
     name = op.args["weight"].tensor
-    return name in flow.parameters and all(use(other) == use(op) for other in flow.readers[name])
+    if name in flow.parameters and name not in flow.plain:
+        flow.plain[name] = all(use(other) == use(op) for other in flow.readers[name])
+    return flow.plain.get(name, False)
 
 
 def _norm(flow: Flow, op: Op) -> str | None:

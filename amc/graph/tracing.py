@@ -1,18 +1,19 @@
 """Find a model's channel groups, and prove them on a shrunken copy."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from amc.blame import users_code
 from amc.cost.count import count_flops
 from amc.errors import AmcError
 from amc.graph import layers
 from amc.graph.bounds import MAX_CHANNELS
-from amc.graph.capture import Forward, Op, Program, Value, capture
+from amc.graph.capture import Forward, Op, Program, capture
 from amc.graph.channels import FIXED
 from amc.graph.flow import Flow, Term
 from amc.graph.graph import ChannelGraph, Fault
@@ -61,7 +62,8 @@ def trace(
         doubts[_suspect(flow, fault)] += 1
     if flow.uncounted:
         counted = sum(term.flops for term in graph.terms)
-        total = count_flops(copy_with(model, lambda _, tensor: tensor), forward, batch)
+        with users_code("counting the model's FLOPs"):
+            total = count_flops(copy_with(model, lambda _, tensor: tensor), forward, batch)
         graph.terms.append(Term(total - int(counted), []))
     return graph
 
@@ -102,25 +104,26 @@ def _programs(model: nn.Module, forward: Forward, batch: Any) -> tuple[list[Prog
     return both, both if landmarks(training) - landmarks(evaluation) else [evaluation]
 
 
-def _inside(name: str, module: str) -> bool:
-    return not module or name == module or name.startswith(module + ".")
+def _enclosing(name: str) -> list[str]:
+    """A name, and those of the modules that it is in."""
+    return [name, *_enclosing(name.rpartition(".")[0])] if name else [""]
 
 
-def _boundary(programs: list[Program], module: str) -> tuple[list[Value], list[Value], list[Op]]:
-    """The activations that enter a module, those that leave it, and its operators."""
-    ops = [op for program in programs for op in program.ops]
-    inner = [op for op in ops if _inside(op.module, module)]
-    made = {value for op in inner for value in op.outputs}
-    entering = [v for op in inner for v in op.inputs if v not in made and not v.tensor]
-    leaving = [v for op in ops if not _inside(op.module, module) for v in op.inputs if v in made]
-    return entering, leaving, inner
+def _operators_in(programs: list[Program], modules: Iterable[str]) -> dict[str, list[Op]]:
+    found: dict[str, list[Op]] = {module: [] for module in modules}
+    for op in (op for program in programs for op in program.ops):
+        for module in found.keys() & _enclosing(op.module):
+            found[module].append(op)
+    return found
 
 
 def _protect(flow: Flow, programs: list[Program], modules: set[str]) -> None:
-    for module in modules:
-        own = [layer.outputs for name, layer in flow.layers.items() if _inside(name, module)]
-        flow.freeze(own, "left alone")
-        flow.freeze_all(_boundary(programs, module)[1], "left alone")
+    own = [layer for name, layer in flow.layers.items() if modules.intersection(_enclosing(name))]
+    flow.freeze([layer.outputs for layer in own], "left alone")
+    for inner in map(set, _operators_in(programs, modules).values()):
+        made = (value for op in inner for value in op.outputs)
+        leaving = (value for value in made if not inner.issuperset(flow.readers.get(value, [])))
+        flow.freeze_all(leaving, "left alone")
 
 
 def _freeze_doubted(flow: Flow, programs: list[Program]) -> None:
@@ -131,11 +134,13 @@ def _freeze_doubted(flow: Flow, programs: list[Program]) -> None:
     for op in (op for program in programs for op in program.ops):
         if flow.doubts[op.site] >= flow.readings.get(op.site, 1):
             flow.freeze_all(op.inputs + op.outputs, f"{op} needs a fixed size")
-    for name, module in flow.modules.items():
-        if level := flow.doubts[_class_name(module)]:
-            entering, _, inner = _boundary(programs, name)
-            within = [value for op in inner for value in op.outputs] if level > 1 else []
-            flow.freeze_all(entering + within, f"{type(module).__name__} needs a fixed size")
+    doubted = [name for name, module in flow.modules.items() if flow.doubts[_class_name(module)]]
+    for name, inner in _operators_in(programs, doubted).items():
+        module = flow.modules[name]
+        made = {value for op in inner for value in op.outputs}
+        entering = [v for op in inner for v in op.inputs if v not in made and not v.tensor]
+        within = made if flow.doubts[_class_name(module)] > 1 else set()
+        flow.freeze_all([*entering, *within], f"{type(module).__name__} needs a fixed size")
 
 
 def _suspect(flow: Flow, fault: Fault) -> Hashable:
