@@ -1,6 +1,8 @@
 """Open a saved run: load its model, measure it, or export it."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +22,7 @@ from amc.data.resizing import Size, resized
 from amc.envs.adapters import Adapter, rebuild, resolve
 from amc.envs.subject import check_score
 from amc.errors import AmcError
+from amc.latency import Runtime, time_files
 from amc.measure import measure
 from amc.progress import SILENT, Progress
 from amc.runtime import pick_device, working
@@ -105,7 +108,7 @@ def export(
     example = shrink(adapter.example(samples))
     with torch.no_grad(), users_code("running the model on the data"):
         adapter.forward(run.pruned, example)
-    return files.export(
+    written = files.export(
         run.pruned,
         adapter.forward,
         example,
@@ -116,6 +119,22 @@ def export(
         run.checkpoint.preprocessing,
         progress,
     )
+    return _timed(written, example, Path(path).expanduser()) if int8 else written
+
+
+def _timed(files: "list[Exported]", example: Any, run: Path) -> "list[Exported]":
+    """int8 is not always quicker, so the ONNX files are timed as the run timed its models."""
+    runtime = Runtime()
+    with suppress(
+        OSError, ValueError, LookupError, TypeError
+    ):  # only the checkpoint has to be there
+        settings = json.loads((run / "settings.json").read_bytes())
+        runtime = Runtime("onnx", settings["threads"], settings["batch"])
+    seconds = time_files(runtime, [x.path for x in files if x.path.suffix == ".onnx"], example)
+    return [
+        replace(x, seconds=seconds[x.path], runtime=str(runtime)) if x.path in seconds else x
+        for x in files
+    ]
 
 
 class SavedRun:

@@ -126,16 +126,27 @@ def test_int8_is_integer_and_its_difference_is_true(exported, net, tiny_images):
     }
 
 
-def test_a_model_that_collapses_in_int8_is_refused(tiny_images, tmp_path):
-    model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.Conv2d(2, 2, 1, groups=2), nn.Flatten())
+def test_activations_that_int8_would_drown_stay_in_float32(exported, tiny_images, tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.Conv2d(2, 2, 1, groups=2), nn.Conv2d(2, 5, 1))
     with torch.no_grad():  # one channel's range drowns the other's, until the next layer undoes it
-        model[0].weight.copy_(torch.tensor([1e4, 1]).view(2, 1, 1, 1).expand(2, 3, 1, 1))
+        model[0].weight.copy_(torch.tensor([[1e4, 0, 0], [0, 1, 0]]).view(2, 3, 1, 1))
         model[1].weight.copy_(torch.tensor([1e-4, 1]).view(2, 1, 1, 1))
-    batch = (tiny_images,)
+        model[2].weight.copy_(torch.linspace(-1, 1, 10).view(5, 2, 1, 1))
+    samples = Samples.of((tiny_images,))
+    [file] = export(model, first, (tiny_images[:2],), tmp_path, [], True, samples)
+    [found], wanted = run(file.path, {"input": tiny_images.numpy()}), model(tiny_images).detach()
+    assert (torch.tensor(found) - wanted).norm() < 0.1 * (wanted - wanted.mean(0)).norm()
+    assert (file.spared, exported[2].spared) == (2 / 3, 0)
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(file.path).graph.initializer)
+    assert [x.shape for x in tensors if x.ndim == 4 and x.dtype == np.int8] == [(5, 2, 1, 1)]
+
+
+def test_a_model_that_collapses_in_int8_is_refused(tiny_images, tmp_path):
+    model, images = nn.Conv2d(3, 2, 1, bias=False), tiny_images.clone()
+    images[:, 0] *= 1e4  # the inputs themselves cannot be rounded
+    model.weight.data[:, 0] *= 1e-4
     with pytest.raises(amc.AmcError, match="does not survive int8"):
-        export(
-            model, first, (tiny_images[:2],), tmp_path / "new", ["onnx"], True, Samples.of(batch)
-        )
+        export(model, first, (images[:2],), tmp_path / "new", ["onnx"], True, Samples.of((images,)))
     assert not list(tmp_path.iterdir())
 
 
@@ -274,3 +285,12 @@ def test_bad_requests_fail_before_any_work(options, message, tmp_path, monkeypat
     monkeypatch.delattr(exporter, "portable")
     with pytest.raises(amc.AmcError, match=message):
         export(nn.Identity(), first, None, **{"folder": tmp_path, **options})
+
+
+def test_an_int8_export_times_its_onnx_files_as_the_run_would(tiny_net, tiny_images, tmp_path):
+    options = {"agent": "uniform", "recover": False, "batch": 3}
+    saved = amc.prune(tiny_net, tiny_images, **options).save(tmp_path / "run")
+    plain, program, int8 = amc.export(saved, tiny_images, model=tiny_net, int8=True)
+    assert plain.runtime == int8.runtime == "ONNX Runtime, 1 thread, batch 3"
+    assert min(plain.seconds, int8.seconds) > 0
+    assert program.seconds is None

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnxruntime import InferenceSession, SessionOptions
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amc.artifacts.destination import MARK, replacing
 from amc.artifacts.onnx_graph import convert, feed
-from amc.artifacts.program import Forward, exporting, named_outputs, needed_inputs, portable, trace
-from amc.artifacts.quantize import quantize
-from amc.data import Batch, Samples
+from amc.artifacts.program import exporting, named_outputs, needed_inputs, portable, trace
+from amc.artifacts.quantize import open_session, quantize, sparing
+from amc.data import Batch, Forward, Samples
 from amc.data.seeding import seeded
 from amc.errors import AmcError
 from amc.progress import SILENT, Progress
@@ -31,7 +30,7 @@ TOLERANCE = 1e-3
 """Of `Exported.difference` in float32. Rounding gives about 1e-6."""
 INT8_TOLERANCE = 0.5
 """Of the error, relative to how much the outputs vary from sample to sample."""
-CALIBRATION, COMPARISON, FEWEST, CHUNK = 64, 128, 16, 4
+CALIBRATION, COMPARISON, FEWEST, CHUNK, TRIALS = 64, 128, 16, 4, 8
 
 Run = Callable[[Batch], list[Tensor]]
 
@@ -48,6 +47,11 @@ class Exported:
     """For int8 with one row of scores a sample: how often the highest is the model's."""
     samples: int | None = None
     """For int8: how many samples it was compared on. It was calibrated on others."""
+    spared: float | None = None
+    """For int8: the share of its operators that stay in float32."""
+    seconds: float | None = None
+    """For the ONNX files of an int8 export: the time of one batch on `runtime`."""
+    runtime: str | None = None
 
 
 def export(
@@ -129,25 +133,31 @@ class _Writer:
         calibration, others = samples[order[:cut]], samples[order[cut : cut + COMPARISON]]
         source = path.with_name("float32.onnx")
         source.write_bytes(self.graph)
-        inputs = [node.name for node in onnx.load(source).graph.input]
-        quantize(source, path, (feed(inputs, batch) for batch in calibration.batches(CHUNK)))
+        graph, trials = onnx.load(source).graph, list(calibration.batches(CHUNK))
+        feeds = [feed((node.name for node in graph.input), batch) for batch in trials]
+        for spared in sparing(source, feeds):
+            quantize(source, path, feeds, spared)
+            if _over_spread(self._scores(path, trials[:TRIALS])) <= 0.9 * INT8_TOLERANCE:
+                break
 
-        pairs = self._compare(path, [*others[:1].batches(1), *others[1:].batches(CHUNK)])
-        # The size of an error in an index means nothing, unless indices are all there is.
-        scores = [pair for pair in pairs if pair[1].is_floating_point()]
-        pairs = scores or [(a.float(), b.float()) for a, b in pairs]
-        for found, wanted in pairs:
-            spread = (wanted - wanted.mean(0)).norm()
-            if spread > 0 and (ratio := (found - wanted).norm() / spread) > INT8_TOLERANCE:
-                raise AmcError(
-                    f"nothing was written: this model does not survive int8, where its error is "
-                    f"{ratio:.0%} of its outputs' spread; export it without --int8"
-                )
+        pairs = self._scores(path, [*others[:1].batches(1), *others[1:].batches(CHUNK)])
+        if (ratio := _over_spread(pairs)) > INT8_TOLERANCE:
+            raise AmcError(
+                f"nothing was written: this model does not survive int8, where its error is "
+                f"{ratio:.0%} of its outputs' spread; export it without --int8"
+            )
         (found, wanted), *more = pairs
         agreement = None
         if not more and wanted.ndim == 2 and wanted.shape[1] > 1:
             agreement = float((found.argmax(1) == wanted.argmax(1)).double().mean())
-        return Exported(path, path.stat().st_size, _difference(pairs), agreement, len(others))
+        size, share = path.stat().st_size, len(spared) / len(graph.node)
+        return Exported(path, size, _difference(pairs), agreement, len(others), share)
+
+    def _scores(self, path: Path, batches: list[Batch]) -> list[tuple[Tensor, Tensor]]:
+        """The size of an error in an index means nothing, unless indices are all there is."""
+        pairs = self._compare(path, batches)
+        scores = [pair for pair in pairs if pair[1].is_floating_point()]
+        return scores or [(a.float(), b.float()) for a, b in pairs]
 
     def _compare(self, path: Path, batches: list[Batch]) -> list[tuple[Tensor, Tensor]]:
         """Each output of the file beside the model's, over all the batches."""
@@ -180,10 +190,7 @@ def _open_program(path: Path, names: list[str]) -> Run:
 
 
 def _open_onnx(path: Path) -> Run:
-    options = SessionOptions()
-    options.log_severity_level = 4  # its errors are raised too
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
+    session = open_session(path.read_bytes())
     return lambda batch: list(map(torch.tensor, session.run(None, feed(session, batch))))
 
 
@@ -201,6 +208,12 @@ def _joined(batches: list[list[Tensor]]) -> Iterator[Tensor]:
         regular = parts[0].ndim and len({part.shape[1:] for part in parts}) == 1
         joined = torch.cat([part if regular else part.flatten() for part in parts])
         yield joined.nan_to_num(0, 0, 0)  # masked scores are infinite on both sides
+
+
+def _over_spread(pairs: list[tuple[Tensor, Tensor]]) -> float:
+    """The worst output's error, relative to how much that varies from sample to sample."""
+    sizes = ((float((a - b).norm()), float((b - b.mean(0)).norm())) for a, b in pairs)
+    return max((error / spread for error, spread in sizes if spread > 0), default=0)
 
 
 def _difference(pairs: list[tuple[Tensor, Tensor]]) -> float:

@@ -14,7 +14,6 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.utils._pytree import tree_unflatten
 
 from amc.artifacts.program import (
-    Forward,
     as_module,
     exporting,
     named_inputs,
@@ -24,7 +23,7 @@ from amc.artifacts.program import (
     record,
     trace,
 )
-from amc.data import Batch
+from amc.data import Batch, Forward
 from amc.errors import AmcError
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """A model and its adapter's `forward` as one `torch.export` program, from tensors to tensors."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +11,10 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 
 from amc.copying import clone, move
-from amc.data import Batch
-from amc.errors import AmcError
+from amc.data import Batch, Forward
+from amc.errors import AmcError, first_line
 from amc.quiet import quietly
 from amc.runtime import set_format
-
-Forward = Callable[[nn.Module, Batch], Any]
 
 
 def portable(model: nn.Module) -> nn.Module:
@@ -96,8 +94,7 @@ def exporting(what: str) -> Iterator[None]:
         root: BaseException = error
         while root.__cause__ is not None:
             root = root.__cause__
-        cause = str(root).strip().partition("\n")[0] or type(root).__name__
-        raise AmcError(f"cannot export {what}: {cause}") from error
+        raise AmcError(f"cannot export {what}: {first_line(root)}") from error
 
 
 class _Call(nn.Module):

@@ -114,6 +114,12 @@ def _export(args: Export, console: Console) -> None:
         if file.agreement is not None:
             line += f", and agree on {wording.percent(file.agreement)} of {file.samples} samples"
         console.print(line + ".", soft_wrap=True)
+        if file.spared:
+            console.print(
+                f"  {file.spared:.0%} of its operators stay in float32, to keep it right."
+            )
+        if file.seconds:
+            console.print(f"  {1e3 * file.seconds:.3g} ms ({file.runtime}).")
 
 
 def _eval(args: Eval, console: Console) -> None:

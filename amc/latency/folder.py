@@ -9,8 +9,7 @@ from torch import nn
 
 from amc.artifacts.folder import staged
 from amc.artifacts.onnx_graph import to_onnx
-from amc.artifacts.program import Forward
-from amc.data import Batch
+from amc.data import Batch, Forward
 from amc.errors import AmcError
 from amc.graph import ChannelGraph
 from amc.latency.probes import ORIGINAL, build, design, distinct

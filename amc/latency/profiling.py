@@ -5,8 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from amc.artifacts.journal import NO_JOURNAL, Journal
-from amc.artifacts.program import Forward
-from amc.data import Batch
+from amc.data import Batch, Forward
 from amc.errors import AmcError
 from amc.graph import ChannelGraph
 from amc.latency import cache

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from amc.artifacts.onnx_graph import feed, sketch_onnx, to_onnx
-from amc.artifacts.program import Forward, portable
+from amc.artifacts.program import portable
 from amc.copying import move
-from amc.data import Batch
+from amc.data import Batch, Forward
 from amc.data.seeding import seeded
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 from amc.latency.time_probes import interleave, open_session
 from amc.progress import SILENT, Progress
 from amc.runtime import pick_device
@@ -96,23 +96,32 @@ def time_together(
         except AmcError:
             raise
         except Exception as error:  # the runtimes and the model have no one error type
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise AmcError(f"cannot time the model ({runtime}): {cause}") from error
+            raise AmcError(f"cannot time the model ({runtime}): {first_line(error)}") from error
+
+
+def time_files(runtime: Runtime, files: Sequence[Path], example: Batch) -> dict[Path, float]:
+    """The same for ONNX files that take batches like `example`."""
+    batch = runtime.batch_of(example)
+    calls = {str(file): _session_call(runtime, file.read_bytes(), batch) for file in files}
+    return dict(zip(files, interleave(calls).values(), strict=True))
+
+
+def _session_call(runtime: Runtime, graph: bytes, batch: Batch) -> Callable[[], object]:
+    session = open_session(graph, runtime.threads)
+    return partial(session.run, None, feed(session, batch))
 
 
 def _onnx_call(
-    runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch, sketch: bool = False
+    runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
 ) -> Callable[[], object]:
-    graph = (sketch_onnx if sketch else to_onnx)(model, forward, batch)
-    session = open_session(graph, runtime.threads)
-    return partial(session.run, None, feed(session, batch))
+    return _session_call(runtime, to_onnx(model, forward, batch), batch)
 
 
 def _quick_onnx_call(
     runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
 ) -> Callable[[], object]:
     with suppress(Exception):  # ONNX Runtime has no one error type; a real fault shows again below
-        (call := _onnx_call(runtime, model, forward, batch, sketch=True))()
+        (call := _session_call(runtime, sketch_onnx(model, forward, batch), batch))()
         return call
     return _onnx_call(runtime, model, forward, batch)
 
