@@ -39,7 +39,9 @@ RECIPE = Recipe(
     mixed_precision=True,
 )
 CHECKS = 10
-"""How often the held-out samples are scored."""
+"""How often the held-out samples are scored. A short training has only the last check."""
+SAMPLES_A_CHECK = 4
+"""The least that a tenth of the training must be, in multiples of the held-out samples."""
 USUAL_SAMPLES, MAX_EPOCHS = 20_000, 100
 """Without a limit, a model of effort 1 is shown this many samples."""
 SAVING_SECONDS = 4.0
@@ -128,11 +130,13 @@ class Tuner:
 
         schedule, checked = Schedule(self._steps(), self._seconds_left()), torch.tensor(0)
         others = [*optimizer.tensors(), *best.tensors(), checked]
+        least_steps = SAMPLES_A_CHECK * len(best.chunks) * self.plan.chunk / self.batch
         try:
             for done in resumably(trainer, schedule, others, job.journal, "finetune", progress):
                 if job.leader and int(done * CHECKS) > checked:
                     checked.fill_(int(done * CHECKS))
-                    best.offer(student.model)
+                    if done == 1 or trainer.steps / (done * CHECKS) >= least_steps:
+                        best.offer(student.model)
                     progress.status(f"held-out error {best.least[1]:.4f}, from {best.start[1]:.4f}")
         except KeyboardInterrupt:
             best.offer(student.model)
