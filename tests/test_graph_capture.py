@@ -83,15 +83,28 @@ def within(context):
 @pytest.mark.parametrize(
     "function",
     [
-        within(torch.enable_grad),
-        within(partial(torch.inference_mode, False)),
-        within(partial(torch.autocast, "cpu")),
+        within(torch.no_grad),
         within(partial(torch.profiler.record_function, "block")),
         partial(checkpoint, use_reentrant=False),
     ],
 )
 def test_blocks_are_traced_through(function):
     assert groups(Around(function)) == ["first", "inner"]
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        torch.enable_grad,
+        partial(torch.inference_mode, False),
+        partial(torch.autocast, "cpu"),
+        partial(torch.autocast, "cpu", enabled=False),
+    ],
+)
+def test_blocks_with_their_own_precision_or_gradients_are_frozen(context):
+    with torch.autocast("cpu", enabled=False):  # as in a run
+        assert groups(Around(within(context))) == []
+        assert groups(Around(call)) == ["first", "inner"]
 
 
 def test_a_caller_in_inference_mode():

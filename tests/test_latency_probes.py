@@ -1,6 +1,7 @@
 """Probes that are timed on another machine, and the sheet that comes back."""
 
 import csv
+import json
 import runpy
 import shutil
 import sys
@@ -72,6 +73,17 @@ def test_timings_come_back_as_a_model(folder, graph):
     latency = bring_back(folder, graph)
     assert latency.widths(graph.groups[0]) == (8, 16)
     assert latency.cost(graph)([[8], [16]]) == pytest.approx([5e6, 8e6], rel=0.01)
+
+
+def test_a_folder_from_0_3_0_serves_a_model_whose_operators_it_listed_otherwise(folder):
+    (folder / "timings.csv").write_text(SHEET)
+    graph = trace(MODEL, lambda model, batch: forward(model, batch).nonzero(), EXAMPLE)
+    with pytest.raises(AmcError, match="another model"):
+        bring_back(folder, graph)
+    manifest = json.loads((folder / "probes.json").read_text())
+    del manifest["plain"]
+    (folder / "probes.json").write_text(json.dumps(manifest))
+    assert bring_back(folder, graph).widths(graph.groups[0]) == (8, 16)
 
 
 def test_a_folder_for_something_else_is_refused(folder, graph):

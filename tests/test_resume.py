@@ -207,6 +207,19 @@ def test_another_architecture_with_the_same_weights_is_refused(cli, stopped):  #
     )
 
 
+def test_a_run_from_0_3_0_resumes_though_it_listed_the_operators_otherwise(tmp_path):
+    def check(signature, out=None, resume=None):
+        with pytest.raises(KeyboardInterrupt), Job(amc.Settings, {}, out, resume) as job:
+            job.check("architecture", lambda: {"architecture": signature})
+            job.journal.keep("statistics", lambda: 1)
+            raise KeyboardInterrupt
+
+    check({"operators": "a", "groups": "b"}, out=tmp_path / "run")
+    check({"calls": "c", "groups": "b"}, resume=tmp_path / "run")
+    with pytest.raises(amc.AmcError, match=r"architecture \(groups\)"):
+        check({"calls": "c", "groups": "d"}, resume=tmp_path / "run")
+
+
 def test_only_a_file_of_code_must_be_named_again(tmp_path):
     with Job(amc.Settings, {"model": "timm:regnetx_002.pycls_in1k"}, out=tmp_path):
         pass

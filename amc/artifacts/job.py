@@ -120,7 +120,10 @@ class Job(Generic[S]):
         if self.journal.folder is not None:
             found = json.loads(json.dumps(fingerprints()))
             for name, before in self.journal.keep(entry, lambda: found).items():
-                if (now := found.get(name)) != before:
+                now = found.get(name)
+                if name == "architecture" and "calls" in now and "operators" in before:
+                    before = now | {"groups": before["groups"]}  # see `ChannelGraph.is_plain`
+                if now != before:
                     raise self._refusal(name, before, now)
 
     def publish(self, savers: Mapping[str, Saver], name: str) -> list[Path]:

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from amc.data import Forward
 from amc.data.seeding import seeded
 from amc.errors import AmcError, first_line
 from amc.graph.fakes import SYMBOLS, Fakes
 from amc.graph.slicing import copy_with, named_tensors
 from amc.quiet import quietly
 
-Forward = Callable[[nn.Module, Any], Any]
 UNKNOWN = -1
 """The size of a dimension that depends on the data."""
 
@@ -64,6 +64,8 @@ class Op:
     """The innermost module that was running."""
     source: str
     """`file:line` in the innermost `forward` that is not PyTorch's own."""
+    sealed: bool = False
+    """Whether it ran under `autocast` or `enable_grad`, where activations are not calibrated."""
 
     @property
     def site(self) -> tuple[str, str, int]:
@@ -126,6 +128,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.program, self.fakes, self.running = program, fakes, [""]
         self.raised_in: dict[int, str] = {}
+        self.autocasts = _autocasts()
         # Each tensor is held, so that no other takes its id. TorchScript's stay real in any copy:
         # they cannot be sliced either, so they get no name.
         self.known = {
@@ -145,8 +148,11 @@ class _Recorder(TorchDispatchMode):
         written = _flat([given[key] for key in writes])
         named = {key: self._argument(given[key]) for key in defaults}
         pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
-        inputs = self.values(leaves)
-        op = Op(name, named, inputs, [], pointwise, self.running[-1], _caller())
+        inputs, sealed = (
+            self.values(leaves),
+            _autocasts() > self.autocasts or torch.is_grad_enabled(),
+        )
+        op = Op(name, named, inputs, [], pointwise, self.running[-1], _caller(), sealed)
         self.program.ops.append(op)  # if it fails, it stays without outputs
         if isinstance(func, torch._ops.HigherOrderOperator):
             args = [self._branch(x, op) if callable(x) else x for x in args]
@@ -214,6 +220,12 @@ def _describe(func: Any) -> tuple[str, dict[str, Any], list[str]]:
     arguments = func._schema.arguments if hasattr(func, "_schema") else []
     writes = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
     return name, {each.name: each.default_value for each in arguments}, writes
+
+
+def _autocasts() -> int:
+    """How many `autocast` blocks are open, those that turn it off included."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def _flat(items: Iterable[Any]) -> list[Any]:

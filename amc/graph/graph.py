@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
+from amc.data import Forward
 from amc.errors import AmcError, first_line
-from amc.graph.capture import Forward, Op, Program, Value, capture
+from amc.graph.capture import UNKNOWN, Op, Program, Value, capture
 from amc.graph.channels import Ids
 from amc.graph.flow import Flow, Term
 from amc.graph.groups import Partition
@@ -70,10 +71,18 @@ class ChannelGraph:
         """Those of eval mode, in running order."""
         return self._programs[0].ops
 
+    @property
+    def is_plain(self) -> bool:
+        """If not, version 0.3.0 listed other operators, and its hashes of them cannot match."""
+        return not any(
+            op.sealed or op.name in ("item", "cond") or any(UNKNOWN in y.shape for y in op.outputs)
+            for op in self.operators
+        )
+
     def signature(self) -> dict[str, str]:
         """Short hashes that change with the operators that run, and with what may be pruned."""
         parts = {
-            "operators": [op.name for op in self.operators],
+            "operators" if self.is_plain else "calls": [op.name for op in self.operators],
             "groups": [(group.name, *map(int, group.widths)) for group in self.groups],
         }
         return {key: hashlib.sha256(repr(x).encode()).hexdigest()[:8] for key, x in parts.items()}

@@ -50,7 +50,7 @@ _SPATIAL = re.compile(r"(adaptive_)?(avg|max)_(un)?pool\dd(_with_indices)?|_?ups
 def rule_for(op: Op) -> Rule:
     """The rule that carries channels through `op`."""
     sizes = {n for value in (*op.inputs, *op.outputs) for n in value.shape}
-    if UNKNOWN in sizes or not op.outputs or (0 in sizes and op.name != "cat"):
+    if op.sealed or UNKNOWN in sizes or not op.outputs or (0 in sizes and op.name != "cat"):
         return layers.unknown
     if _SPATIAL.fullmatch(op.name):
         return layers.spatial

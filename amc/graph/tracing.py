@@ -10,10 +10,11 @@ from torch import nn
 
 from amc.blame import users_code
 from amc.cost.count import count_flops
+from amc.data import Forward
 from amc.errors import AmcError
 from amc.graph import layers
 from amc.graph.bounds import MAX_CHANNELS
-from amc.graph.capture import Forward, Op, Program, capture
+from amc.graph.capture import Op, Program, capture
 from amc.graph.channels import FIXED
 from amc.graph.flow import Flow, Term
 from amc.graph.graph import ChannelGraph, Fault

@@ -68,6 +68,7 @@ def read_timings(folder: Path, runtime: Runtime, graph: ChannelGraph) -> dict[st
 def _manifest(runtime: Runtime, graph: ChannelGraph) -> dict[str, Any]:
     return {
         "model": fingerprint(graph),
+        "plain": graph.is_plain,
         "batch": runtime.batch,
         "threads": runtime.threads,
         "files": {f"{name}.onnx": list(w) for name, w in distinct(design(graph)).items()},
@@ -85,7 +86,8 @@ def _check_manifest(folder: Path, expected: dict[str, Any]) -> None:
         ) from error
     except (ValueError, KeyError, TypeError) as error:
         raise AmcError(f"{path} is damaged: write the probes again with amc probes") from error
-    if model != expected["model"]:
+    comparable = expected["plain"] or "plain" in found  # see `ChannelGraph.is_plain`
+    if comparable and model != expected["model"]:
         raise AmcError(f"the probes in {folder} are of another model or input size")
     if files != expected["files"]:
         raise AmcError(
