@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from amc.artifacts.destination import MARK, replacing
 from amc.artifacts.onnx_graph import convert, feed
 from amc.artifacts.program import exporting, named_outputs, needed_inputs, portable, trace
-from amc.artifacts.quantize import open_session, quantize, sparing
+from amc.artifacts.quantize import fragile_nodes, open_session, quantize
 from amc.data import Batch, Forward, Samples
 from amc.data.seeding import seeded
 from amc.errors import AmcError
@@ -135,10 +135,10 @@ class _Writer:
         source.write_bytes(self.graph)
         graph, trials = onnx.load(source).graph, list(calibration.batches(CHUNK))
         feeds = [feed((node.name for node in graph.input), batch) for batch in trials]
-        for spared in sparing(source, feeds):
-            quantize(source, path, feeds, spared)
-            if _over_spread(self._scores(path, trials[:TRIALS])) <= 0.9 * INT8_TOLERANCE:
-                break
+        spared: list[str] = []
+        quantize(source, path, feeds)
+        if _over_spread(self._scores(path, trials[:TRIALS])) > 0.9 * INT8_TOLERANCE:
+            quantize(source, path, feeds, spared := fragile_nodes(source, feeds))
 
         pairs = self._scores(path, [*others[:1].batches(1), *others[1:].batches(CHUNK)])
         if (ratio := _over_spread(pairs)) > INT8_TOLERANCE:

@@ -1,7 +1,7 @@
 """An ONNX graph in 8-bit integers, by ONNX Runtime's static quantizer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +13,13 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from amc.artifacts.program import exporting
 
 Feed = dict[str, np.ndarray]
-NOISE_LIMITS = (0.02, 0.005)
+MAX_NOISE = 0.005
 
 
-def sparing(source: Path, calibration: Sequence[Feed]) -> Iterator[list[str]]:
-    """Ever more nodes to leave in float32: none, then those around the noisiest activations."""
-    yield []
-    nodes, noise = onnx.load(source).graph.node, _noise(source, calibration)
-    for limit in NOISE_LIMITS:
-        noisy = {name for name in noise if noise[name] > limit}
-        yield [node.name for node in nodes if noisy & {*node.input, *node.output}]
+def fragile_nodes(source: Path, calibration: Sequence[Feed]) -> list[str]:
+    """Those that read or write an activation which 8 bits would not do for."""
+    noisy = {name for name, share in _noise(source, calibration).items() if share > MAX_NOISE}
+    return [x.name for x in onnx.load(source).graph.node if noisy & {*x.input, *x.output}]
 
 
 def quantize(
