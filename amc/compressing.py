@@ -36,7 +36,7 @@ from amc.pruning.evaluator import Evaluator
 from amc.pruning.statistics import calibrate
 from amc.runs import SavedRun
 from amc.runtime import restore_like, working
-from amc.settings import Settings
+from amc.settings import Settings, names_code
 from amc.summary import Summary
 from amc.training.distil import Teacher
 
@@ -82,11 +82,11 @@ def _run_path(source: object) -> Path | None:
     """The path that `source` is, unless it is a model or names one."""
     if isinstance(source, os.PathLike):
         return Path(source).expanduser()
-    if not isinstance(source, str) or in_registry(source) or ".py:" in source:
+    if not isinstance(source, str) or in_registry(source) or names_code(source):
         return None
     path = Path(source).expanduser()
     is_run = len(path.parts) > 1 or path.suffix == SUFFIX or os.path.lexists(path / MANIFEST)
-    return path if is_run and path.suffix != ".py" else None
+    return path if is_run else None
 
 
 def _run(
@@ -98,9 +98,11 @@ def _run(
     watch: Stopwatch,
 ) -> Compressed:
     samples = source.samples(data, watch)
-    test = None if test_data is None else source.samples(test_data, watch, test=True)
+    test = source.samples(test_data, watch, test=True)
     trains = settings.epochs != 0
-    subject = examine_model(source.adapter, samples, settings.device, test, watch, trains)
+    subject = examine_model(
+        source.adapter, samples, settings.device, test, watch, trains, build=lambda: source.model
+    )
     adapter, graph = subject.adapter, subject.graph
     target = Target(source, subject.model, graph.layers, settings)
     if test is not None:

@@ -66,9 +66,7 @@ def tune(
         adapter, original = run.original()
         if (samples := run.samples(inputs["data"], watch)) is None:
             raise AmcError("fine-tuning needs real samples: give --data")
-        test = (
-            None if inputs["test_data"] is None else run.samples(inputs["test_data"], watch, True)
-        )
+        test = run.samples(inputs["test_data"], watch, test=True)
         subject = examine_model(adapter, samples, device, test, watch, build=lambda: original)
         fingerprints = {
             "weights to fine-tune": weights_hash(run.pruned)[:16],
@@ -101,7 +99,9 @@ def tune(
                 return None
             models = {"pruned": run.pruned, "finetuned": best.model}
             sizes = dict.fromkeys(models, run.size)
-            figures = measure(adapter, subject.model, models, unseen, subject.device, watch, sizes)
+            figures = measure(
+                subject.adapter, subject.model, models, unseen, subject.device, watch, sizes
+            )
         kept, groups = run.checkpoint.kept, subject.graph.groups
         summary = Summary(
             models=figures,

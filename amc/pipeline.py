@@ -113,7 +113,7 @@ def _open_data(
     """The samples and the test samples. A resumed run is refused if any input has changed."""
     data, test_data = job.inputs["data"], job.inputs["test_data"]
     samples = adapter.samples(data, build=build)
-    test = None if test_data is None else adapter.samples(test_data, test=True, build=build)
+    test = adapter.samples(test_data, test=True, build=build)
     for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
         progress.note(note)
     job.check(

@@ -18,8 +18,10 @@ from amc.blame import users_code
 from amc.compression.packed import read_packed
 from amc.compression.result import SUFFIX
 from amc.data import Samples
+from amc.data.images import NoPreprocessing
 from amc.data.resizing import Size, resized
 from amc.envs.adapters import Adapter, rebuild, resolve
+from amc.envs.adapters.probabilities import giving_logits
 from amc.envs.subject import check_score
 from amc.errors import AmcError
 from amc.latency import Runtime, time_files
@@ -38,6 +40,8 @@ class Evaluation:
     """By name: original, if it was at hand, and pruned."""
     metric: str
     samples: int
+    on_own_data: bool
+    """Whether the samples are the adapter's `data()`, for lack of test data."""
 
 
 def load(path: str | Path, model: nn.Module | Adapter | None = None) -> nn.Module:
@@ -62,12 +66,17 @@ def evaluate(
     """Measure the run at `path` on `data`, beside the original if its weights can be had."""
     target, run = pick_device(device), SavedRun(path, model, weights)
     adapter, pruned, size = run.adapter, run.pruned, run.size
-    if (samples := run.samples(data, progress, test=True)) is None:
+    samples = run.samples(data, progress, test=True)
+    if on_own_data := samples is None:
+        with users_code("the adapter's data()"):
+            data = adapter.data()
+        samples = run.samples(data, progress, test=True)
+    if samples is None:
         raise AmcError("there is nothing to measure on: give --data")
     with working(0, device):
         small = samples.map(partial(resized, size=size))
         with users_code("running the model on the data"):
-            adapter.forward(pruned, adapter.example(small))
+            adapter = giving_logits(adapter, adapter.forward(pruned, adapter.example(small)))
         check_score(adapter, pruned, small, "cpu")
         try:
             _, original = run.original()
@@ -78,7 +87,7 @@ def evaluate(
         else:
             models, sizes = {"pruned": pruned}, {"pruned": size}
             figures = measure(adapter, original, models, samples, target, progress, sizes)
-    return Evaluation(figures, adapter.metric, len(samples.without_skipped()))
+    return Evaluation(figures, adapter.metric, len(samples.without_skipped()), on_own_data)
 
 
 def export(
@@ -175,8 +184,14 @@ class SavedRun:
         return adapter, self.unpruned
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
-        # Where the order of class folders is in doubt a trained model is asked, so this one.
-        samples = self.adapter.samples(data, test, lambda: self.pruned)
+        try:
+            # Where the order of class folders is in doubt a trained model is asked, so this one.
+            samples = self.adapter.samples(data, test, lambda: self.pruned)
+        except NoPreprocessing as error:  # commands on a run have no options for it
+            raise AmcError(
+                "the run has no preprocessing for images: give --model an adapter with input_size, "
+                "mean and std or with a transform, or give preprocessed floats in an .npz"
+            ) from error
         for note in samples.notes if samples else ():
             progress.note(note)
         return samples

@@ -157,8 +157,12 @@ def _check_numbers(settings: Settings | Tuning, *counts: str) -> None:
             raise AmcError(f"{option} must be at least 1, not {value}")
     if settings.time_limit is not None and not 0 < settings.time_limit < math.inf:
         raise AmcError(f"the time limit must be above 0 seconds, not {settings.time_limit}")
-    if not 0 <= settings.seed < 2**32:
-        raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {settings.seed}")
+    check_seed(settings.seed)
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {seed}")
 
 
 def _limits(kind: str, given: Budget) -> list[Limit]:

@@ -66,7 +66,7 @@ def worth(summary: Summary) -> list[str]:
     sentences = [
         {
             "synthetic": f"Measured on {samples} synthetic images, so no accuracy is claimed.",
-            "test": f"Measured on the {samples} samples of --test-data.",
+            "test": f"Measured on the {samples} samples of the test data.",
             "held-out": f"Measured on {samples} samples held out of the run's data. A model scores "
             "higher on images that it was trained on: --test-data takes unseen ones.",
         }[summary.measured_on]

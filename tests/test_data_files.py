@@ -270,3 +270,16 @@ def test_bad_paths(name, message, tmp_path):
         (tmp_path / file).write_text("text")
     with pytest.raises(AmcError, match=message):
         classifier().samples(tmp_path / name)
+
+
+@pytest.mark.parametrize("beside", ["masks/1.png", "Labels/1.png", "annotations/a/1.png"])
+@pytest.mark.parametrize("home", ["", "train/"])
+def test_masks_beside_the_images_are_not_read(tmp_path, home, beside):
+    fill(tmp_path, f"{home}images/1.png", f"{home}images/2.png", home + beside)
+    samples = resolve(nn.Identity(), input_size=8, mean=0, std=1).samples(tmp_path)
+    assert values(samples.batch()) == [0, 1] and "images is read" in samples.notes[-1]
+
+
+def test_classes_may_be_called_images_and_labels(tmp_path):
+    samples = classifier().samples(fill(tmp_path, "images/1.png", "labels/1.png", "text/1.png"))
+    assert samples.batch()[1].tolist() == [0, 1, 2] and not samples.notes

@@ -198,7 +198,7 @@ class Eval(_OnRun):
     """Measure a saved run on data, beside its original where that is at hand."""
 
     data: Path | None = None
-    """A folder of images or an .npz. Needed unless the adapter has data of its own."""
+    """A folder of images or an .npz. By default the adapter's test_data(), or else its data()."""
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
 

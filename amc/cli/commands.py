@@ -70,10 +70,12 @@ def work(args: Train | Finetune, job: Job[Any]) -> None:
     data, test, weights = (job.inputs[name] for name in ("data", "test_data", "weights"))
     words = ["--data", str(data)] if data and result.adapter.preprocessing is None else []
     console.print(f"Ship: {typed('export', str(saved), *own_model(job), *words)}", soft_wrap=True)
-    needs_data = test or data or "synthetic" in result.summary.counts
+    own_test = not test and result.summary.measured_on == "test"
+    needs_data = not own_test and (test or data or "synthetic" in result.summary.counts)
+    first = "" if own_test or needs_data else "give the adapter a test_data(), then "
     words = ["--data", str(test or "path/to/test-images")] if needs_data else []
     words += [*own_model(job), *(["--weights", str(weights)] if weights else [])]
-    console.print(f"Next: {typed('eval', str(saved), *words)}", soft_wrap=True)
+    console.print(f"Next: {first}{typed('eval', str(saved), *words)}", soft_wrap=True)
 
 
 def _console(quiet: bool = False) -> Console:
@@ -129,3 +131,8 @@ def _eval(args: Eval, console: Console) -> None:
     unscored = found.models["pruned"].score is None
     lack = f" They have no labels that give {found.metric}." if unscored else ""
     console.print(f"Measured on {found.samples:,} samples.{lack}")
+    if found.on_own_data:
+        console.print(
+            "They are from the adapter's data(), which runs train on by default, so the figures "
+            "may be too good: its test_data() or --data takes unseen ones."
+        )

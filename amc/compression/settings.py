@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from amc.errors import AmcError
 from amc.limits import Limit
-from amc.settings import check_choice
+from amc.settings import check_choice, check_seed
 
 Quantizer = Literal["codebook", "ternary", "binary", "pattern", "none"]
 SparsityAgent = Literal["ddpg", "sensitivity", "threshold"]
@@ -43,8 +43,7 @@ class CompressSettings:
     def __post_init__(self) -> None:
         check_choice("quantizer", self.quantize, get_args(Quantizer))
         check_choice("agent", self.agent, get_args(SparsityAgent))
-        if not 0 <= self.seed < 2**32:
-            raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {self.seed}")
+        check_seed(self.seed)
         if self.epochs is not None and not 0 <= self.epochs < math.inf:
             raise AmcError(f"epochs must be 0 or more, not {self.epochs}")
         if self.size is not None and self.params is not None:

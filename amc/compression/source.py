@@ -24,20 +24,18 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class Source:
     adapter: Adapter
-    """Builds the model to compress."""
+    model: nn.Module
+    """The one to compress. A run's is not the one that the adapter builds."""
     pack: Callable[[nn.Module], bytes]
     original_bytes: int
     """Four for each parameter of the model before any pruning."""
-    reader: Adapter
-    """Reads data as the original did."""
-    size: Size | None = None
-    """Of the model's images, if they are not the original's."""
+    run: SavedRun | None = None
 
     @classmethod
     def of_model(cls, adapter: Adapter) -> Source:
         original = adapter.build()
         packer = partial(pack, original, source=adapter.source, preprocessing=adapter.preprocessing)
-        return cls(_building(adapter, original), packer, 4 * count_params(original), adapter)
+        return cls(adapter, original, packer, 4 * count_params(original))
 
     @classmethod
     def of_run(cls, run: SavedRun) -> Source:
@@ -50,21 +48,22 @@ class Source:
             resolution=saved.resolution,
             original_sha256=saved.original_sha256,
         )
-        adapter = _building(run.adapter, run.pruned)
+        adapter = copy.copy(run.adapter)
         if run.size and adapter.input_size:
             adapter.input_size = adapter.input_size[0], *run.size
-        return cls(adapter, packer, 4 * count_params(original), run.adapter, run.size)
+        return cls(adapter, run.pruned, packer, 4 * count_params(original), run)
+
+    @property
+    def size(self) -> Size | None:
+        """Of the model's images, if they are not the original's."""
+        return self.run.size if self.run else None
 
     def samples(self, data: Any, progress: Progress, test: bool = False) -> Samples | None:
         """At the size that the model takes."""
-        if (samples := self.reader.samples(data, test, self.adapter.build)) is None:
-            return None
-        for note in samples.notes:
+        if self.run:
+            samples, size = self.run.samples(data, progress, test), self.size
+            return samples.map(partial(resized, size=size)) if samples and size else samples
+        samples = self.adapter.samples(data, test, lambda: self.model)
+        for note in samples.notes if samples else ():
             progress.note(note)
-        return samples.map(partial(resized, size=self.size)) if self.size else samples
-
-
-def _building(adapter: Adapter, model: nn.Module) -> Adapter:
-    adapter = copy.copy(adapter)
-    vars(adapter)["build"] = lambda: model
-    return adapter
+        return samples

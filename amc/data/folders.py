@@ -1,7 +1,7 @@
 """Folders of images, and the labels that their subfolders can be trusted to give."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from amc.errors import AmcError
 EXTENSIONS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 HIDDEN = (".", "__MACOSX", "@eaDir")
 TEST_SPLITS = ("val", "valid", "validation", "test")
+ANNOTATIONS = ("masks", "labels", "annotations")
 ASKED = 64
 """Images that the model is shown where the order of the folders is in doubt."""
 
@@ -29,14 +30,22 @@ def from_folder(
     count_classes: CountClasses,
     classify: Callable[[Samples], list[int]],
     test: bool = False,
+    earlier_notes: Sequence[str] = (),
 ) -> Samples:
     """Every image under `root` that can be read, in sorted order. None is kept until asked for."""
-    notes = []
+    notes = list(earlier_notes)
     folders, loose = _list(root)
     if split := _split(folders, test):
         root = root / split
         folders, loose = _list(root)
         notes.append(f"The {'test ' if test else ''}images are those in {root}.")
+    if name := _annotated(folders):
+        note = f"Only {root / name} is read, and not the masks or labels beside it."
+        alone = from_folder(
+            root / name, preprocessing, count_classes, classify, test, [*notes, note]
+        )
+        if count_classes(alone[:2].batch()) not in (len(folders), len(_training_folders(root))):
+            return alone  # or else these are the names of the model's classes
     seen = {root.resolve()}
     groups = [loose, *(walk(root / name, seen) for name in folders)]
     if not any(groups):
@@ -82,6 +91,12 @@ def _split(names: list[str], test: bool) -> str | None:
     if held_out is None and len(folders) > 1:
         return None
     return held_out if test and held_out else folders["train"]
+
+
+def _annotated(names: list[str]) -> str | None:
+    """The images/ that lies beside a folder of masks or other annotations."""
+    folders = {name.lower(): name for name in names}
+    return folders.get("images") if folders.keys() & ANNOTATIONS else None
 
 
 def _training_folders(root: Path) -> list[str]:

@@ -16,6 +16,10 @@ from amc.data.samples import Samples
 from amc.errors import AmcError
 
 
+class NoPreprocessing(AmcError):
+    """There are raw images, and it is not known how to prepare them."""
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Resize, crop and normalise, in timm's terms; or else the user's own `transform`."""
@@ -38,7 +42,7 @@ class Preprocessing:
         needed = {"--input-size": self.input_size, "--mean": self.mean, "--std": self.std}
         missing = [flag for flag, value in needed.items() if value is None]
         if missing and self.transform is None:
-            raise AmcError(
+            raise NoPreprocessing(
                 f"images need the model's preprocessing: give {', '.join(missing)}, "
                 "or a transform in an adapter"
             )

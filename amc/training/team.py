@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from amc.errors import AmcError
+from amc.errors import AmcError, first_line
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def joined() -> Iterator[Team]:
         try:
             dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
         except (ValueError, dist.DistError) as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise AmcError(f"WORLD_SIZE is set, but no team could be joined: {cause}") from error
     try:
         running = dist.is_available() and dist.is_initialized()

@@ -72,6 +72,10 @@ class Adapter(ABC):
         """The data to use when the caller passes none: a path, tensor, Dataset or DataLoader."""
         return None
 
+    def test_data(self) -> Any:
+        """Likewise for the final figures and `amc eval`: samples that no model was trained on."""
+        return None
+
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Run the model on a batch."""
         inputs = inputs_of(batch)
@@ -121,12 +125,14 @@ class Adapter(ABC):
         return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
 
     def samples(self, data: Any, test: bool = False, build: Build | None = None) -> Samples | None:
-        """`data`, or else the adapter's own. `test` picks val/ where there is a train/ too.
+        """`data`, or else the adapter's own. `test` picks `test_data()`, and val/ beside a train/.
 
         Labels in files are matched to the classes of the model that `build` gives.
         """
-        with users_code("the adapter's data()"):
-            data = self.data() if data is None else data
+        own = self.test_data if test else self.data
+        if data is None and callable(own):  # a subclass may have an attribute of that name
+            with users_code(f"the adapter's {'test_data' if test else 'data'}()"):
+                data = own()
         if data is None:
             return None
         if not isinstance(data, str | os.PathLike):
