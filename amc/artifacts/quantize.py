@@ -75,7 +75,8 @@ def _noise(source: Path, calibration: Sequence[Feed]) -> dict[str, float]:
     names = [name for node in model.graph.node for name in node.output if name]
     model.graph.ClearField("output")
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    ends, variances = defaultdict(list), defaultdict(list)
+    ends: dict[str, list[float]] = defaultdict(list)
+    variances = defaultdict(list)
     with exporting("the model in int8"):
         session = open_session(model.SerializeToString())
         for feed in calibration:
