@@ -4,12 +4,17 @@ import copy
 
 import pytest
 import torch
+from networks import classifier, conv_bn
+from oracle import fit_statistics
 from torch import nn
 from torch.nn import functional as F
 
+import amc
 from amc.data import Samples
 from amc.envs.allocation import sensitivity
 from amc.envs.preparation import prepare_for_env
+from amc.phases.pacing import Pace
+from amc.training import loop
 from amc.training.augment import augment, mix, warp
 from amc.training.distil import Student, Teacher
 from amc.training.loop import Recipe, Schedule, Trainer
@@ -145,3 +150,16 @@ def test_a_team_warps_and_mixes_as_one_process_does(tiny_images):
     whole, halves = changed(tiny_images, Team()), enumerate(tiny_images.chunk(2))
     assert not torch.allclose(whole, tiny_images)
     torch.testing.assert_close(torch.cat([changed(x, Team(i, 2)) for i, x in halves]), whole)
+
+
+def test_a_deep_model_recovers_on_varied_images(tiny_images, monkeypatch):
+    torch.manual_seed(0)
+    blocks = [conv_bn(3, 16, 3), *(conv_bn(16, 16, 1) for _ in range(8))]
+    model = fit_statistics(classifier(*blocks, features=16), tiny_images).eval()
+    (seen, unseen), mixed = tiny_images.split(128), []
+    monkeypatch.setattr(loop, "mix", lambda *args: mixed.append(None) or mix(*args))
+    monkeypatch.setattr(Pace, "recovery", lambda _: Schedule(100))
+    options = {"agent": "sensitivity", "flops": 0.6, "test_data": unseen}
+    figures = amc.prune(model, seen, **options).summary.models
+    assert figures["recovered"].divergence < 0.9 * figures["pruned"].divergence
+    assert len(mixed) == 1 + 80  # the trial batch, and all but the last fifth

@@ -19,7 +19,7 @@ from amc.plan import CHUNK, REFERENCE_WORK, work
 from amc.progress import Progress
 from amc.pruning.statistics import Statistics
 from amc.training.distil import Student, Teacher, Weights
-from amc.training.loop import Recipe, Schedule, Trainer
+from amc.training.loop import SHALLOW, Recipe, Schedule, Trainer
 
 if TYPE_CHECKING:
     from amc.envs.subject import Traced
@@ -28,7 +28,7 @@ USUAL_SAMPLES, MAX_EPOCHS = 6500, 30
 """A model that is as slow as MobileNetV2 is shown this many samples."""
 QUANTIZED_SHARES = {"none": 0, "codebook": 0.08}
 """Of the steps, where surgery comes first."""
-LONG_STEPS, LONG_SAMPLES, SHALLOW = 1500, 4096, 8
+LONG_STEPS, LONG_SAMPLES = 1500, 4096
 PRUNED_BY, FROZEN_FROM = 0.5, 0.85
 """The shares of a stage after which the counts are final, and the masks too."""
 INTERVALS = {"surgery": (4, 32), "retrain": (1, 4)}

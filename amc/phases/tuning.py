@@ -17,6 +17,7 @@ from amc.envs.costing import View
 from amc.envs.scoring import ERRORS, default_error, score
 from amc.envs.subject import Traced
 from amc.errors import AmcError
+from amc.phases import recovery
 from amc.plan import Plan, default_effort
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
@@ -24,17 +25,17 @@ from amc.pruning.refit import Mask
 from amc.pruning.statistics import calibrate
 from amc.runtime import fast
 from amc.settings import Tuning
-from amc.training.augment import MIN_SIDE, warp
-from amc.training.distil import Student, Teacher, Weights
-from amc.training.loop import Recipe, Schedule, Trainer, overwrite
+from amc.training.augment import warp
+from amc.training.distil import Student, Teacher
+from amc.training.loop import Schedule, Trainer, overwrite
 from amc.training.optimizer import WhitenedAdam
 from amc.training.resuming import resumably
 from amc.training.team import Team
 
-RECIPE = Recipe(
+RECIPE = replace(
+    recovery.RECIPE,
     rate=2.5e-3,
-    weights=Weights(features=400, labels=0.1),
-    augmentation="strong",
+    weights=replace(recovery.RECIPE.weights, labels=0.1),
     tolerated_rise=1.5,
     mixed_precision=True,
 )
@@ -123,9 +124,7 @@ class Tuner:
         student = Student(best.model, teacher, keep, best.view.size)
         optimizer = self._optimizer(student.model, keep)
         rate = RECIPE.rate * (self.batch / self.plan.chunk) ** 0.25
-        # Warping blurs small images, so a model of those needs to settle on sharp ones.
-        small = min(image_size(best.chunks[0].batch) or (0,)) < MIN_SIDE
-        recipe = replace(RECIPE, batch=self.batch, rate=rate, strong_until=0.8 if small else 1)
+        recipe = replace(RECIPE, batch=self.batch, rate=rate)
         trainer = Trainer(student, optimizer, self.samples, recipe, job.settings.seed, self.team)
 
         schedule, checked = Schedule(self._steps(), self._seconds_left()), torch.tensor(0)
@@ -149,15 +148,10 @@ class Tuner:
 
     def _optimizer(self, model: nn.Module, keep: Mask) -> WhitenedAdam:
         subject, plan = self.subject, self.plan
-        batches, count = (
-            self.samples[: plan.renorm].batches(plan.chunk, subject.device),
-            plan.renorm // plan.chunk,
-        )
+        count, forward = plan.renorm // plan.chunk, subject.adapter.forward
+        batches = self.samples[: plan.renorm].batches(plan.chunk, subject.device)
         batches = self.progress.track(batches, "calibrate", count)
-        generator, forward = (
-            torch.Generator().manual_seed(self.job.settings.seed),
-            subject.adapter.forward,
-        )
+        generator = torch.Generator().manual_seed(self.job.settings.seed)
         found = calibrate(
             subject.model, subject.graph.layers, forward, batches, count, 0, generator
         )

@@ -73,11 +73,8 @@ class Student(nn.Module):
         resolution: Size | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.teacher, self.resolution = (
-            clone(model).requires_grad_(),
-            teacher,
-            resolution,
-        )
+        self.model = clone(model).requires_grad_()
+        self.teacher, self.resolution = teacher, resolution
         self.device = next(model.parameters()).device
         self.precision: torch.dtype | None = None
         """What both models compute in, if not float32."""

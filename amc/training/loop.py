@@ -12,15 +12,17 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from amc.data import Samples
-from amc.data.resizing import output_shapes
+from amc.data.resizing import image_size, output_shapes
 from amc.plan import CHUNK
 from amc.progress import SILENT, Progress
 from amc.pruning.distance import alone
-from amc.training.augment import augment, mix, warp
+from amc.training.augment import MIN_SIDE, augment, mix, warp
 from amc.training.distil import Lesson, Student, Weights
 from amc.training.feed import Feed
 from amc.training.team import ALONE, Team
 
+SHALLOW = 8
+"""A model with no more layers than this needs little guidance."""
 WARM_UP_STEPS = 10
 TRIAL_STEPS, BACK_OFF = (10, 20, 30, 40, 60), 0.65
 SMALL_UNTIL = 0.9
@@ -42,7 +44,7 @@ class Recipe:
     augmentation: Literal["none", "light", "strong"] = "light"
     """Light is crops and flips. Strong also warps images and mixes them in pairs."""
     strong_until: float = 1.0
-    """The share of the schedule after which strong gives way to light."""
+    """Warping blurs small images, so on those it gives way to light after this share."""
     shift: float = 1 / 8
     """How far a small image moves at most, as a share of its side."""
     tolerated_rise: float = 1.06
@@ -77,7 +79,9 @@ class Trainer:
         self.generator = torch.Generator().manual_seed(seed)
         self.feed = Feed(samples, recipe.batch, student.device, self.generator, team)
         teach = partial(student.teacher.adapter.forward, student.teacher.model)
-        crops = augment(samples[:2].batch(student.device), True, self.generator)
+        crops = augment(example := samples[:2].batch(student.device), True, self.generator)
+        large = min(image_size(example) or (0,)) >= MIN_SIDE
+        self._strong_until = 1 if large else recipe.strong_until
         self._small = not student.resolution and output_shapes(teach, crops) is not None
         self._trial = self._lesson()
         self._tolerated = recipe.tolerated_rise * student.feature_error(self._trial, team.pool)
@@ -132,7 +136,7 @@ class Trainer:
 
     def _lesson(self) -> Lesson:
         batch, share, kind = next(self.feed), None, self.recipe.augmentation
-        strong = kind == "strong" and self.done < self.recipe.strong_until
+        strong = kind == "strong" and self.done < self._strong_until
         if strong:
             batch = warp(batch, self.generator, self.team)
         if kind != "none":
