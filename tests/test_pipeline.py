@@ -7,7 +7,6 @@ import random
 import re
 import time
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -114,8 +113,7 @@ def test_kept_names_the_originals_channels(tiny_net, images):
 
 
 def test_a_recovery_that_harms_is_undone(tiny_net, images, monkeypatch):
-    ruinous = partial(recovery.Recipe, rate=30, tolerated_rise=float("inf"))
-    monkeypatch.setattr(recovery, "Recipe", ruinous)
+    monkeypatch.setattr(recovery, "LIGHT", recovery.Recipe(rate=30, tolerated_rise=float("inf")))
     assert same_weights(*(prune(tiny_net, images, recover=r).model for r in (True, False)))
 
 
