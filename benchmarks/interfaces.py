@@ -68,7 +68,7 @@ def jobs(case: str, data: Path) -> dict[str, dict[str, Any]]:
         "probes": named | {"out": "probes"},
         "train": model | {"data": images, "out": "pruned"} | short["train"],
         "eval": run | {"data": test},
-        "export": given | {"out": "exported", "int8": case == "small"},
+        "export": given | {"out": "exported", "int8": True},
         "finetune": given | {"out": "tuned", "epochs": short["finetune"]},
         "compress": given | {"out": "a.amcz", "epochs": short["compress"], "size": short["size"]},
         "load": run,

@@ -20,9 +20,7 @@ from tables import RESULTS, rewrite
 from torch import nn
 
 import amc
-from amc.data import Samples
-from amc.envs.adapters import rebuild, resolve
-from amc.envs.subject import examine_model
+from amc.envs.adapters import rebuild
 
 CAP_BYTES, CAP_SECONDS = 10 * 10**9, 400
 ROWS, PAGE = RESULTS / "limits.json", Path(__file__).parent.parent / "docs/limits.md"
@@ -56,7 +54,7 @@ def million(count: int, folder: Path) -> Work:
     return reading(folder, count)
 
 
-def pruning(model: nn.Module, data: object = None, **options: int) -> Work:
+def pruning(model: nn.Module, data: object = None, **options: float) -> Work:
     return lambda: amc.prune(model, data, agent="uniform", recover=False, device="cpu", **options)
 
 
@@ -78,7 +76,7 @@ def wide(channels: int, _: Path) -> Work:
 def deep(operators: int, _: Path) -> Work:
     kinds = partial(nn.Conv2d, 8, 8, 1), partial(nn.BatchNorm2d, 8), nn.ReLU
     model = nn.Sequential(*(kinds[i % 3]() for i in range(operators - 1)))  # one copies the input
-    return lambda: examine_model(resolve(model), Samples.of(torch.randn(64, 8, 2, 2)), "cpu")
+    return pruning(model, torch.randn(64, 8, 2, 2), flops=0.001)
 
 
 CASES: dict[str, Callable[[Path], Work]] = {
@@ -92,8 +90,8 @@ CASES: dict[str, Callable[[Path], Work]] = {
     "Prune MobileNetV2 at 2048×2048": large_activations,
     "Prune a hidden layer of 32,768 channels": partial(wide, 32_768),
     "The same, 32,769": partial(wide, 32_769),
-    "Trace a chain of 5,000 operators": partial(deep, 5000),
-    "The same, 5,001": partial(deep, 5001),
+    "Ask a chain of 5,000 operators for a budget below its floor": partial(deep, 5000),
+    "Prune one of 5,001": partial(deep, 5001),
 }
 
 

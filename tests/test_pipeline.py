@@ -112,6 +112,15 @@ def test_kept_names_the_originals_channels(tiny_net, images):
     assert "recovered" not in result.summary.models and not result.episodes
 
 
+@pytest.mark.parametrize("logits", [True, False])
+def test_only_a_classifier_that_lost_nothing_skips_its_recovery(logits):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 3), nn.Unflatten(1, (1, 3)))
+    result = amc.prune(model[:2] if logits else model, torch.randn(64, 4), agent="uniform")
+    assert ("recovery_steps" in result.summary.counts) != logits
+    assert result.summary.models["recovered"].divergence < 1e-3
+
+
 def test_a_recovery_that_harms_is_undone(tiny_net, images, monkeypatch):
     monkeypatch.setattr(recovery, "LIGHT", recovery.Recipe(rate=30, tolerated_rise=float("inf")))
     assert same_weights(*(prune(tiny_net, images, recover=r).model for r in (True, False)))
