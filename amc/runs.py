@@ -76,7 +76,7 @@ def evaluate(
     with working(0, device):
         small = samples.map(partial(resized, size=size))
         with users_code("running the model on the data"):
-            adapter = giving_logits(adapter, adapter.forward(pruned, adapter.example(small)))
+            adapter = giving_logits(adapter, pruned, adapter.example(small))
         check_score(adapter, pruned, small, "cpu")
         try:
             _, original = run.original()
@@ -128,20 +128,25 @@ def export(
         run.checkpoint.preprocessing,
         progress,
     )
-    return _timed(written, example, Path(path).expanduser()) if int8 else written
+    return _timed(written, example, Path(path).expanduser(), progress) if int8 else written
 
 
-def _timed(files: "list[Exported]", example: Any, run: Path) -> "list[Exported]":
+def _timed(
+    files: "list[Exported]", example: Any, run: Path, progress: Progress
+) -> "list[Exported]":
     """int8 is not always quicker, so the ONNX files are timed as the run timed its models."""
-    runtime = Runtime()
-    with suppress(
-        OSError, ValueError, LookupError, TypeError
-    ):  # only the checkpoint has to be there
+    runtime, paths = Runtime(), [x.path for x in files if x.path.suffix == ".onnx"]
+    with suppress(OSError, ValueError, LookupError, TypeError):  # a run needs only its checkpoint
         settings = json.loads((run / "settings.json").read_bytes())
-        runtime = Runtime("onnx", settings["threads"], settings["batch"])
-    seconds = time_files(runtime, [x.path for x in files if x.path.suffix == ".onnx"], example)
+        if settings["runtime"] == "onnx":
+            runtime = Runtime("onnx", settings["threads"], settings["batch"])
+    try:
+        seconds = time_files(runtime, paths, example)
+    except AmcError as error:
+        progress.note(f"Not timed: {error}")
+        return files
     return [
-        replace(x, seconds=seconds[x.path], runtime=str(runtime)) if x.path in seconds else x
+        replace(x, seconds=seconds[x.path], runtime=str(runtime)) if x.path in paths else x
         for x in files
     ]
 

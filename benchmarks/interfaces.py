@@ -26,16 +26,13 @@ SHAPES = Path(__file__).resolve().parent.parent / "examples/shapes.py"
 EPISODES = 20
 FUNCTIONS = {"train": "prune", "finetune": "finetune", "compress": "compress", "export": "export"}
 SCRIPT = """
-import time, torch
+import runpy, time, torch
+options = {options!r}
+net = runpy.run_path({shapes!r})["Net"]() if "shapes.pt" in options.values() else None
 start = time.perf_counter()
 import amc, gymnasium
-options = {options!r}
 {code}
 print(time.perf_counter() - start)
-"""
-LOAD = """
-model = __import__("runpy").run_path({shapes!r})["Net"]() if "model" in options else None
-amc.load(options["run"], model=model)
 """
 ENV = f"""
 env = gymnasium.make("amc:amc/ChannelPruning-v0", **options)
@@ -55,18 +52,19 @@ def jobs(case: str, data: Path) -> dict[str, dict[str, Any]]:
         images, test = "shapes", "shapes"
         run = {"run": case, "model": named["model"], "weights": "shapes.pt"}
         model = named | {"weights": "shapes.pt", "mean": [0.5], "std": [0.25]}
-        short: dict[str, Any] = {"train": {}, "finetune": 5, "compress": 5, "size": "20KB"}
+        short: dict[str, Any] = {"finetune": 5, "compress": 5, "size": "20KB"}
+        train: dict[str, Any] = {"test_data": test}
     else:
         model = named = {"model": "timm:efficientnet_b0.ra_in1k"}
         images, test = str(data / "imagenet-train"), str(data / "imagenet-val")
         run = {"run": case}
         train = {"episodes": EPISODES, "recover": False}
-        short = {"train": train, "finetune": 0.25, "compress": 0, "size": 0.15}
+        short = {"finetune": 0.25, "compress": 0, "size": 0.15}
     given = run | {"data": images}
     return {
         "inspect": named,
         "probes": named | {"out": "probes"},
-        "train": model | {"data": images, "out": "pruned"} | short["train"],
+        "train": model | {"data": images, "out": "pruned"} | train,
         "eval": run | {"data": test},
         "export": given | {"out": "exported", "int8": True},
         "finetune": given | {"out": "tuned", "epochs": short["finetune"]},
@@ -95,7 +93,7 @@ def words(options: dict[str, Any]) -> Iterator[str]:
 
 def code(verb: str) -> str:
     if verb in ("load", "env"):
-        return ENV if verb == "env" else LOAD.format(shapes=str(SHAPES))
+        return ENV if verb == "env" else "amc.load(options['run'], model=net)"
     first = "" if verb == "train" else "options.pop('run'), "
     if verb == "compress":
         return "out = options.pop('out')\namc.compress(options.pop('run'), **options).save(out)"
@@ -103,7 +101,7 @@ def code(verb: str) -> str:
 
 
 def measure(name: str, data: Path, work: Path) -> list[float]:
-    """A command from outside, or a call from just after `import torch`. No timings are cached."""
+    """A command from outside, or a call from after the user's imports. No timings are cached."""
     case, verb, interface = name.split("/")
     options = jobs(case, data)[verb]
     with tempfile.TemporaryDirectory() as folder:
@@ -111,7 +109,7 @@ def measure(name: str, data: Path, work: Path) -> list[float]:
             options["out"] = f"{folder}/{options['out']}"
         command = ["-m", "amc", verb, *words(options)]
         if interface == "python":
-            command = ["-c", SCRIPT.format(options=options, code=code(verb))]
+            command = ["-c", SCRIPT.format(options=options, shapes=str(SHAPES), code=code(verb))]
         hub = os.environ.get("HF_HOME", Path.home() / ".cache/huggingface")
         environment = os.environ | {"XDG_CACHE_HOME": folder, "HF_HOME": str(hub)}
         start = time.perf_counter()

@@ -2,17 +2,19 @@
 
     python benchmarks/shipping.py DATA RUN
 
-DATA is as for accuracy.py, and RUN is its `mobilenetv2/latency0.6/no-recover/0` (see KEEP_RUNS).
+DATA is as for accuracy.py, and RUN is its mobilenetv2-latency0.6-no-recover-0 (see KEEP_RUNS).
 Each table goes to results/shipping.json as it finishes, and into docs/latency.md or docs/export.md.
 Run nothing else beside this.
 """
 
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from tables import MODELS, PAGE, RESULTS, rewrite
@@ -40,14 +42,16 @@ def predictions() -> Iterator[Iterable[object]]:
     ):
         adapter, rng = resolve(name), np.random.default_rng(0)
         model, example, forward = adapter.build().eval(), adapter.example(None), adapter.forward
-        fitted = latency_model(runtime, model, forward, example, trace(model, forward, example))
+        with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
+            fitted = latency_model(runtime, model, forward, example, trace(model, forward, example))
         for side in sides:
             graph = trace(model, forward, small := resized(example, (side, side)))
             legal = [fitted.widths(group) for group in graph.groups]
             policies = [[w[-1] for w in legal]]
             policies += [[rng.choice(w) for w in legal] for _ in range(POLICIES)]
             models = {str(i): (build(graph, model, p), small) for i, p in enumerate(policies)}
-            seconds = np.array(list(time_together(runtime, forward, models).values()))
+            timed = time_together(runtime, forward, models, as_exported=True)
+            seconds = np.array(list(timed.values()))
             costs = (cost(np.array(policies)) for cost in (fitted.cost(graph), FlopsCost(graph)))
             ours, flops = (abs(x[1:] / x[0] / (seconds[1:] / seconds[0]) - 1) for x in costs)
             errors = f"{ours.mean():.1%}", f"{ours.max():.1%}", f"{flops.mean():.1%}"

@@ -110,7 +110,7 @@ def examine_model(
         batch_norms(model)
     adapter = _sparing_batches(adapter)
     example = adapter.example(samples)
-    outputs = _checked_outputs(adapter, model, example, device)
+    _check_outputs(adapter, model, example, device)
     if test is not None:
         with users_code("running the model on the test data"):
             adapter.forward(model, adapter.example(test))
@@ -118,7 +118,7 @@ def examine_model(
 
     with progress.phase("trace"):
         graph = trace(model, adapter.forward, example, adapter.leave_alone)
-    adapter = giving_logits(adapter, outputs)
+    adapter = giving_logits(adapter, model, example)
     example = on_device(example, device)
     fast(model, device, lambda model: adapter.forward(model, example))
     with users_code(f"running the model on {device} (--device chooses)"):
@@ -194,7 +194,7 @@ def _check_weights(model: nn.Module) -> None:
             raise AmcError(f"the model's {name} holds infinity")
 
 
-def _checked_outputs(adapter: Adapter, model: nn.Module, example: Any, device: torch.device) -> Any:
+def _check_outputs(adapter: Adapter, model: nn.Module, example: Any, device: torch.device) -> None:
     with users_code("running the model on the data"):
         with Bounded(device):
             outputs = adapter.forward(model, example)
@@ -204,7 +204,6 @@ def _checked_outputs(adapter: Adapter, model: nn.Module, example: Any, device: t
     if not divergence.isfinite().all():
         place = _first_not_finite(adapter, model, example) or "the adapter's forward or divergence"
         raise AmcError(f"NaN or infinity comes out of {place} on the first two samples")
-    return outputs
 
 
 def _first_not_finite(adapter: Adapter, model: nn.Module, batch: Any) -> str | None:

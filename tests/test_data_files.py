@@ -280,6 +280,14 @@ def test_masks_beside_the_images_are_not_read(tmp_path, home, beside):
     assert values(samples.batch()) == [0, 1] and "images is read" in samples.notes[-1]
 
 
+def test_folders_of_text_beside_the_images_are_no_classes(tmp_path):
+    for name in ("labels", "annotations"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.txt").write_text("0")
+    samples = classifier().samples(fill(tmp_path, "images/1.png", "images/2.png"))
+    assert values(samples.batch()) == [0, 1] and "images is read" in samples.notes[-1]
+
+
 def test_classes_may_be_called_images_and_labels(tmp_path):
     samples = classifier().samples(fill(tmp_path, "images/1.png", "labels/1.png", "text/1.png"))
     assert samples.batch()[1].tolist() == [0, 1, 2] and not samples.notes

@@ -177,6 +177,12 @@ def test_runtimes_get_their_options_and_leave_no_trace(name, monkeypatch, capfd)
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_model_that_only_the_newer_exporter_takes_is_timed_in_silence(capfd):
+    model = nn.AdaptiveAvgPool2d(3)
+    assert time_together(Runtime(), lambda m, x: m(x), {"a": (model, torch.ones(2, 1, 4, 4))})["a"]
+    assert capfd.readouterr() == ("", "")
+
+
 def test_runtimes_describe_and_check_themselves():
     assert str(Runtime()) == "ONNX Runtime, 1 thread, batch 1"
     assert str(Runtime("torch", 4, 8)) == "PyTorch, 4 threads, batch 8"

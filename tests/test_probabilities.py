@@ -49,7 +49,7 @@ def test_the_users_own_methods_get_probabilities():
             return min(float(outputs.max()) for outputs, _ in results)
 
     p, q = torch.tensor([[0.25, 0.75]]), torch.tensor([[0.5, 0.5]])
-    adapter = giving_logits(Mine(), p)
+    adapter = giving_logits(Mine(), nn.Softmax(1), p)
     a, b = (adapter.forward(nn.Identity(), x) for x in (p, q))
     assert float(adapter.divergence(a, b)) == pytest.approx(0.5)
     assert adapter.score([(a, None)]) == pytest.approx(0.75)
@@ -57,7 +57,7 @@ def test_the_users_own_methods_get_probabilities():
 
 def test_a_probability_of_zero_keeps_gradients_finite():
     model, logits = nn.Softmax(1), torch.tensor([[0.0, -85.0, -200.0]], requires_grad=True)
-    adapter = giving_logits(resolve(model), model(logits))
+    adapter = giving_logits(resolve(model), model, logits)
     (100 * adapter.divergence(adapter.forward(model, logits), torch.zeros(1, 3))).backward()
     assert logits.grad.isfinite().all()
 
@@ -65,4 +65,9 @@ def test_a_probability_of_zero_keeps_gradients_finite():
 @pytest.mark.parametrize("outputs", [[[2.0, -1.0]], [[0.9, 0.8]], [[0.5, 0.5], [3.0, 0.0]]])
 def test_other_scores_are_left_alone(outputs):
     adapter = resolve(nn.Identity())
-    assert giving_logits(adapter, torch.tensor(outputs)) is adapter
+    assert giving_logits(adapter, lambda _: torch.tensor(outputs), torch.ones(2)) is adapter
+
+
+def test_sigmoids_that_are_sure_of_one_class_are_no_softmax():
+    adapter, sure = resolve(nn.Sigmoid()), 40 * torch.eye(3) - 20
+    assert giving_logits(adapter, nn.Sigmoid(), sure) is adapter

@@ -163,3 +163,14 @@ def test_a_deep_model_recovers_on_varied_images(tiny_images, monkeypatch):
     figures = amc.prune(model, seen, **options).summary.models
     assert figures["recovered"].divergence < 0.9 * figures["pruned"].divergence
     assert len(mixed) == 1 + 80  # the trial batch, and all but the last fifth
+
+
+def test_a_model_that_takes_the_root_of_its_pixels_is_not_tinted(tiny_images, monkeypatch):
+    torch.manual_seed(0)
+    blocks, images = [conv_bn(3, 16, 3), *(conv_bn(16, 16, 1) for _ in range(8))], tiny_images.abs()
+    model = classifier(*blocks, features=16)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].sqrt())
+    monkeypatch.setattr(Pace, "recovery", lambda _: Schedule(50))
+    model = fit_statistics(model, images).eval()
+    figures = amc.prune(model, images, agent="sensitivity").summary.models
+    assert figures["recovered"].divergence < figures["pruned"].divergence

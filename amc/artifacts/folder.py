@@ -19,8 +19,9 @@ UNFINISHED = "unfinished"
 def free_path(path: Path, suffix: str = "") -> Path:
     """The first free one of `path`, `path-2`, `path-3` and so on, each with `suffix`."""
     paths = (Path(f"{path}{f'-{n}' * (n > 1)}{suffix}") for n in itertools.count(1))
+    taken = os.path.lexists if suffix else _taken  # an empty folder will not do for a file
     with writing(path):
-        return next(free for free in paths if not _taken(free))
+        return next(free for free in paths if not taken(free))
 
 
 def check_writable(path: Path) -> None:

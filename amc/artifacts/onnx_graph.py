@@ -50,6 +50,8 @@ def sketch_onnx(model: nn.Module, forward: Forward, batch: Batch) -> bytes:
     It covers fewer models, and is deprecated, so a caller must be ready to do without.
     """
     (module, inputs), file = as_module(portable(model), forward, batch), BytesIO()
+    # The exporter turns on a log that prints the whole graph if it fails, whatever `verbose` is.
+    module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     with exporting("the model to ONNX"), torch.no_grad():
         names = list(named_inputs(batch))
         torch.onnx.export(module, tuple(inputs), file, input_names=names, dynamo=False)  # type: ignore[arg-type]

@@ -44,7 +44,8 @@ def from_folder(
         alone = from_folder(
             root / name, preprocessing, count_classes, classify, test, [*notes, note]
         )
-        if count_classes(alone[:2].batch()) not in (len(folders), len(_training_folders(root))):
+        named = count_classes(alone[:2].batch()) in (len(folders), len(_training_folders(root)))
+        if not named or not all(walk(root / each, set()) for each in folders):
             return alone  # or else these are the names of the model's classes
     seen = {root.resolve()}
     groups = [loose, *(walk(root / name, seen) for name in folders)]

@@ -82,28 +82,33 @@ def time_together(
     Each comes with an example of two samples, and is not changed. Unless `as_exported`, a quicker
     converter than that of `amc export` is tried first.
     """
-    onnx_call = _onnx_call if as_exported else _quick_onnx_call
-    prepare = onnx_call if runtime.name == "onnx" else _torch_call
+    prepare = partial(_onnx_call, as_exported) if runtime.name == "onnx" else _torch_call
     # How often a model runs depends on the clock, so it must not draw from the caller's generators.
-    with seeded(0):
-        try:
-            calls = {
-                name: prepare(runtime, model, forward, runtime.batch_of(example))
-                for name, (model, example) in progress.track(models.items(), "time")
-            }
-            with _threads(runtime), torch.inference_mode():
-                return interleave(calls)
-        except AmcError:
-            raise
-        except Exception as error:  # the runtimes and the model have no one error type
-            raise AmcError(f"cannot time the model ({runtime}): {first_line(error)}") from error
+    with seeded(0), _explained(runtime):
+        calls = {
+            name: prepare(runtime, model, forward, runtime.batch_of(example))
+            for name, (model, example) in progress.track(models.items(), "time")
+        }
+        with _threads(runtime), torch.inference_mode():
+            return interleave(calls)
 
 
 def time_files(runtime: Runtime, files: Sequence[Path], example: Batch) -> dict[Path, float]:
     """The same for ONNX files that take batches like `example`."""
     batch = runtime.batch_of(example)
-    calls = {str(file): _session_call(runtime, file.read_bytes(), batch) for file in files}
-    return dict(zip(files, interleave(calls).values(), strict=True))
+    with _explained(runtime):
+        calls = {str(file): _session_call(runtime, file.read_bytes(), batch) for file in files}
+        return dict(zip(files, interleave(calls).values(), strict=True))
+
+
+@contextmanager
+def _explained(runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except AmcError:
+        raise
+    except Exception as error:  # the runtimes and the model have no one error type
+        raise AmcError(f"cannot time the model ({runtime}): {first_line(error)}") from error
 
 
 def _session_call(runtime: Runtime, graph: bytes, batch: Batch) -> Callable[[], object]:
@@ -112,18 +117,13 @@ def _session_call(runtime: Runtime, graph: bytes, batch: Batch) -> Callable[[], 
 
 
 def _onnx_call(
-    runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
+    as_exported: bool, runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
 ) -> Callable[[], object]:
-    return _session_call(runtime, to_onnx(model, forward, batch), batch)
-
-
-def _quick_onnx_call(
-    runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
-) -> Callable[[], object]:
+    first, second = (to_onnx, sketch_onnx) if as_exported else (sketch_onnx, to_onnx)
     with suppress(Exception):  # ONNX Runtime has no one error type; a real fault shows again below
-        (call := _session_call(runtime, sketch_onnx(model, forward, batch), batch))()
+        (call := _session_call(runtime, first(model, forward, batch), batch))()
         return call
-    return _onnx_call(runtime, model, forward, batch)
+    return _session_call(runtime, second(model, forward, batch), batch)
 
 
 def _torch_call(

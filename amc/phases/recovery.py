@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from amc.data.reading import passing_over_bad
+from amc.data.resizing import image_size
 from amc.envs.adapters import Adapter
 from amc.envs.preparation import ModelProblem, Prepared
 from amc.envs.scoring import default_error, score
 from amc.progress import Progress
+from amc.pruning.distance import distance
 from amc.pruning.evaluator import Chunk
 from amc.pruning.refit import Mask
+from amc.training.augment import warp
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import SHALLOW, Recipe, Schedule, Trainer
 from amc.training.optimizer import WhitenedAdam
@@ -46,8 +50,9 @@ def recover(
     student = Student(pruned, teacher, keep, problem.view.size)
     optimizer = WhitenedAdam(student.model, prepared.pruner.statistics.values(), keep)
     samples = passing_over_bad(prepared.splits.training, progress)
-    light = len(teacher.layers) <= SHALLOW or problem.view.size
-    recipe = replace(LIGHT if light else RECIPE, batch=prepared.plan.chunk)
+    deep = len(teacher.layers) > SHALLOW
+    strong = deep and not problem.view.size and _can_warp(teacher, selection[0].batch)
+    recipe = replace(RECIPE if strong else LIGHT, batch=prepared.plan.chunk)
     trainer = Trainer(student, optimizer, samples, recipe, prepared.settings.seed)
     name = f"recover_{problem.name}"
     deque(resumably(trainer, schedule, optimizer.tensors(), journal, name, progress), maxlen=0)
@@ -60,12 +65,23 @@ def recover(
     return pruned, trainer.steps
 
 
+def _can_warp(teacher: Teacher, batch: Any) -> bool:
+    """Tints leave the range of the inputs, and a model may take their logarithm."""
+    outputs = teacher.adapter.forward(teacher.model, warp(batch, torch.Generator().manual_seed(0)))
+    return image_size(batch) is not None and bool(distance(outputs, outputs).isfinite())
+
+
 def _lost_nothing(adapter: Adapter, outputs: list[Any], chunks: Sequence[Chunk]) -> bool:
-    """A small distance settles that only for a classifier: a restored image may show it."""
+    """A small distance alone does not settle that: a restored image may show it."""
+    references = [chunk.reference for chunk in chunks]
     if not score(adapter, "distance", outputs, chunks).error <= NEGLIGIBLE:
         return False
-    if default_error(adapter) != "metric":
-        return adapter.is_logits(outputs[0])
-    references = [chunk.reference for chunk in chunks]
-    found, wanted = (score(adapter, "metric", y, chunks).error for y in (outputs, references))
-    return found <= wanted + NEGLIGIBLE
+    own = default_error(adapter) == "metric"
+    if own and adapter.score((chunk.reference, chunk.batch) for chunk in chunks) is not None:
+        after, before = (score(adapter, "metric", y, chunks).error for y in (outputs, references))
+        return after <= before + NEGLIGIBLE
+    if not adapter.is_logits(outputs[0]):
+        return False
+    found, wanted = torch.cat(outputs), torch.cat(references)
+    usual = wanted.mean(0)  # it may dwarf what changes from sample to sample
+    return bool(distance(found - usual, wanted - usual) <= NEGLIGIBLE)

@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from amc.envs.adapters.base import Adapter
 
@@ -12,14 +13,18 @@ FLOOR = 1e-30
 """Smaller probabilities count as this one, so that the logarithm's gradient stays finite."""
 
 
-def giving_logits(adapter: Adapter, outputs: Any) -> Adapter:
-    """`adapter` or, if its `outputs` are probabilities, a copy whose `forward` gives logits.
+def giving_logits(adapter: Adapter, model: nn.Module, example: Any) -> Adapter:
+    """`adapter` or, if the model's outputs are probabilities, a copy whose `forward` gives logits.
 
     This is settled once, for every model that the copy runs. No model is changed, and the user's
     own `score` and `divergence` still get probabilities.
     """
-    if not adapter.is_logits(outputs) or not _are_probabilities(outputs):
-        return adapter
+    # Sigmoids add up to 1 too, for as long as the model is sure of one class.
+    faint = tree_map_only(Tensor, lambda x: x / 10 if x.is_floating_point() else x.clone(), example)
+    for batch in (example, faint):
+        outputs = adapter.forward(model, batch)
+        if not adapter.is_logits(outputs) or not _are_probabilities(outputs):
+            return adapter
     twin = copy.copy(adapter)
     vars(twin)["forward"] = lambda model, batch: _logits(adapter.forward(model, batch))
     vars(twin)["score"] = lambda results: adapter.score((y.softmax(1), b) for y, b in results)
@@ -29,7 +34,7 @@ def giving_logits(adapter: Adapter, outputs: Any) -> Adapter:
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
-    return bool(torch.all(outputs >= 0) and torch.all((outputs.sum(1) - 1).abs() < 1e-3))
+    return bool(torch.all(outputs >= 0) and torch.all((outputs.sum(1) - 1).abs() < 1e-4))
 
 
 def _logits(probabilities: Tensor) -> Tensor:
