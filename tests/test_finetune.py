@@ -191,3 +191,14 @@ def test_two_processes_under_torchrun_agree_with_one(cli, monkeypatch):  # noqa:
         for run in ("start", "checkpoints/start-finetuned", "team")
     )
     assert (one - two).norm() < 0.02 * (one - start).norm()
+
+
+@pytest.mark.parametrize(("unit", "used"), [("amx_bf16", True), ("avx512_bf16", False)])
+def test_a_cpu_needs_matrix_units_for_mixed_precision(tune, monkeypatch, unit, used):
+    precisions, forward = set(), Student.forward
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {unit: True})
+    monkeypatch.setattr(
+        Student, "forward", lambda s, *a: precisions.add(s.precision) or forward(s, *a)
+    )
+    tune()
+    assert (torch.bfloat16 in precisions) == used
