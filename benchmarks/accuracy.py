@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from tables import RESULTS, write_tables
+from tables import RESULTS, machine, write_tables
 
 Row = dict[str, Any]
 HERE = Path(__file__).parent
@@ -149,6 +149,7 @@ def main() -> None:
             recovery = max((twin["phases"]["recover"] for twin in twins), default=0)
             recovery *= seed == "0"  # the other seeds only prune
             row = peer_row(args.data, CASES[case], float(flops), method, int(seed), recovery)
+        row |= machine()
         path.write_text(json.dumps(read() | {name: row}, indent=1, sort_keys=True) + "\n")
         write_tables()
 

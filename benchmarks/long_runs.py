@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from accuracy import CASES, OPTIONS
-from tables import MODELS, RESULTS, rewrite
+from tables import MODELS, RESULTS, clock, machine, rewrite
 
 Row = dict[str, Any]
 FILE, DOCS = RESULTS / "long_runs.json", Path(__file__).parent.parent / "docs"
@@ -112,7 +112,7 @@ def accuracy(rows: dict[str, Row]) -> Iterator[list[object]]:
                 " to ".join(f"{models[x]['divergence']:.3f}" for x in ("pruned", "finetuned")),
                 round(row["cpu_seconds"] / row["seconds"]),
                 f"{counts['steps'] * counts['batch'] / counts['training']:.0f}",
-                f"{row['seconds']:.0f}",
+                clock(row["seconds"], row),
                 row["peak_mb"],
             ]
 
@@ -156,7 +156,7 @@ def main(data: str, runs: str, *patterns: str) -> None:
 
     for name in NAMES:
         if name not in read() and any(fnmatch(name, pattern) for pattern in patterns or "*"):
-            row = measure(name, Path(data), Path(runs))
+            row = measure(name, Path(data), Path(runs)) | machine()
             FILE.write_text(json.dumps(read() | {name: row}, indent=1, sort_keys=True) + "\n")
     rewrite(DOCS / "finetune.md", {"accuracy": accuracy(read()), "growth": growth(read())})
     rewrite(DOCS / "cluster.md", {"team": team(read())})

@@ -1,6 +1,8 @@
 """Rewrite the tables of docs/results.md, each between its pair of comments, from results/."""
 
 import json
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -51,6 +53,17 @@ def top1(rows: list[Row], stage: str) -> str:
     return f"{mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
 
 
+def machine() -> Row:
+    """What a row keeps of where it ran. Asked in another process, to keep this one small."""
+    ask = "import torch; print(torch.backends.cpu.get_cpu_capability())"
+    return {"simd": subprocess.check_output([sys.executable, "-c", ask], text=True).strip()}
+
+
+def clock(seconds: float, row: Row) -> str:
+    """Times from the quicker kind of machine are marked."""
+    return f"{seconds:.0f}" + "†" * (row.get("simd") == "AVX512")
+
+
 def measuring(row: Row) -> float:
     return sum(row.get("phases", {}).get(phase, 0) for phase in MEASURING)
 
@@ -58,7 +71,7 @@ def measuring(row: Row) -> float:
 def seconds(rows: list[Row]) -> str:
     """Of the rows that went furthest, without the time spent on the figures themselves."""
     rows = [row for row in rows if "recovered" in row["models"]] or rows
-    return f"{mean(row['seconds'] - measuring(row) for row in rows):.0f}"
+    return clock(mean(row["seconds"] - measuring(row) for row in rows), rows[0])
 
 
 def accuracy(runs: Runs) -> Iterator[Iterable[object]]:
@@ -101,7 +114,7 @@ def resources(runs: Runs) -> Iterator[Iterable[object]]:
         if rows := runs.get((case, "0.5", method)):
             row = max(rows, key=lambda row: row["seconds"])
             title = MODELS[case] + ", no data" * (method == "no-data")
-            times = f"{row['seconds']:.0f}", f"{measuring(row):.0f}"
+            times = clock(row["seconds"], row), f"{measuring(row):.0f}"
             memory = row["peak_mb"], f"{row['search_mb'][0]} to {row['search_mb'][-1]}"
             yield title, row["counts"]["episodes"], *times, *memory
 
@@ -112,7 +125,7 @@ def limits(runs: Runs) -> Iterator[Iterable[object]]:
     for limit, (row,) in sorted(found.items()):
         counts = (row["counts"].get(name, 0) for name in ("episodes", "recovery_steps"))
         divergence = f"{row['models']['recovered']['divergence']:.3f}"
-        yield limit, f"{row['phases']['total']:.0f}", *counts, top1([row], "recovered"), divergence
+        yield limit, clock(row["phases"]["total"], row), *counts, top1([row], "recovered"), divergence
 
 
 def budgets(runs: Runs) -> Iterator[Iterable[object]]:
@@ -124,7 +137,7 @@ def budgets(runs: Runs) -> Iterator[Iterable[object]]:
             original, checked = row["models"]["original"], row.get("checked", {})
             check = [f"{1 / checked['time']:.2f}×"] if checked else []
             check += [f"{100 * checked['top1']:.1f}"] if "top1" in checked else []
-            time = f"{row['seconds'] - measuring(row):.0f}"
+            time = seconds([row])
             points = [(options, point, ", ".join(check), time) for point in row["curve"]["AMC"]]
             if method == "auto":
                 points.append(("Resolution alone", row["models"]["resolution"], "", ""))
