@@ -114,6 +114,9 @@ def _run(
     unseen = test or splits.check
     read_ahead([splits.check, splits.selection, splits.reward], watch, "read data")
     effort = Effort.of(subject, target, len(splits.training), settings.epochs)
+    # The agent judges candidates as they are, which says little of what surgery makes of them.
+    agent = settings.agent or ("sensitivity" if effort.surgery_steps else "ddpg")
+    settings = replace(settings, agent=agent)
 
     model = _stages(subject, target, splits, plan, effort, settings, watch)
     content = source.pack(model)

@@ -49,7 +49,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "lenet5/short": SHORT,
     "lenet5/short-no-splice": SHORT | {"splice": False},
     "lenet5/short-threshold": SHORT | {"agent": "threshold"},
-    "lenet5/short-sensitivity": SHORT | {"agent": "sensitivity"},
+    "lenet5/short-ddpg": SHORT | {"agent": "ddpg"},
 }
 
 

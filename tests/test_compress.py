@@ -238,3 +238,21 @@ def test_a_models_name_is_not_taken_for_a_run_folder_of_that_name(tmp_path, monk
         amc.compress("lenet5")
     with pytest.raises(amc.AmcError, match="not the manifest"):
         amc.compress(tmp_path / "lenet5")
+
+
+@pytest.mark.parametrize(
+    ("options", "searches"),
+    [
+        ({"size": 0.2}, True),
+        ({"params": 0.3}, False),
+        ({"params": 0.3, "epochs": 0}, True),
+        ({"params": 0.3, "agent": "ddpg"}, True),
+    ],
+)
+def test_by_default_the_agent_searches_unless_surgery_follows(
+    tiny_net, tiny_images, monkeypatch, options, searches
+):
+    monkeypatch.setattr("amc.phases.sparsity.EPISODES", 2)
+    result = amc.compress(tiny_net, tiny_images, **{"epochs": 0.1, "device": "cpu"} | options)
+    assert ("search" in result.summary.seconds) == searches
+    assert result.settings.agent == ("ddpg" if searches else "sensitivity")

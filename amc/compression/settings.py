@@ -29,8 +29,9 @@ class CompressSettings:
     """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
     quantize: Quantizer = "codebook"
     """Weights share a few values; are -, 0 or +; are signs; are signs in k×k filters; or stay."""
-    agent: SparsityAgent = "ddpg"
-    """What sets each layer's sparsity: the agent, its starting rule, or one magnitude for all."""
+    agent: SparsityAgent | None = None
+    """What sets each layer's sparsity: the agent, its starting rule, or one magnitude for all.
+    By default ddpg, or sensitivity where surgery follows."""
     splice: bool = True
     """Let a weight that was cut come back while retraining."""
     epochs: float | None = None
@@ -42,7 +43,8 @@ class CompressSettings:
 
     def __post_init__(self) -> None:
         check_choice("quantizer", self.quantize, get_args(Quantizer))
-        check_choice("agent", self.agent, get_args(SparsityAgent))
+        if self.agent is not None:
+            check_choice("agent", self.agent, get_args(SparsityAgent))
         check_seed(self.seed)
         if self.epochs is not None and not 0 <= self.epochs < math.inf:
             raise AmcError(f"epochs must be 0 or more, not {self.epochs}")
