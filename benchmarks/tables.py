@@ -125,7 +125,8 @@ def limits(runs: Runs) -> Iterator[Iterable[object]]:
     for limit, (row,) in sorted(found.items()):
         counts = (row["counts"].get(name, 0) for name in ("episodes", "recovery_steps"))
         divergence = f"{row['models']['recovered']['divergence']:.3f}"
-        yield limit, clock(row["phases"]["total"], row), *counts, top1([row], "recovered"), divergence
+        taken = clock(row["phases"]["total"], row)
+        yield limit, taken, *counts, top1([row], "recovered"), divergence
 
 
 def budgets(runs: Runs) -> Iterator[Iterable[object]]:
