@@ -54,6 +54,20 @@ def nearest(widths: NDArray[np.int64], kept: NDArray[np.float64] | float) -> NDA
     return widths[np.abs(np.subtract.outer(kept * widths[-1], widths)).argmin(-1)]
 
 
+def lower_hull(costs: NDArray[np.int64], losses: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The highest convex curve under `losses`, where greedy cuts are optimal. Costs must rise."""
+
+    def slope(a: int, b: int) -> float:
+        return float((losses[b] - losses[a]) / (costs[b] - costs[a]))
+
+    hull: list[int] = []
+    for i in range(len(costs)):
+        while len(hull) > 1 and slope(hull[-2], hull[-1]) >= slope(hull[-1], i):
+            hull.pop()
+        hull.append(i)
+    return np.interp(costs, costs[hull], losses[hull])
+
+
 def _cutting(problem: Allocation, policy: Policy) -> Iterator[tuple[Policy, float]]:
     yield policy, 0.0
     while True:

@@ -256,3 +256,12 @@ def test_by_default_the_agent_searches_unless_surgery_follows(
     result = amc.compress(tiny_net, tiny_images, **{"epochs": 0.1, "device": "cpu"} | options)
     assert ("search" in result.summary.seconds) == searches
     assert result.settings.agent == ("ddpg" if searches else "sensitivity")
+
+
+@pytest.mark.parametrize("size", [0.02, 0.025, 0.03])
+def test_no_layer_is_emptied_so_that_another_can_stay_dense(size):
+    torch.manual_seed(0)
+    layers = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 8)
+    options = QUICK | {"epochs": 0, "size": size}
+    result = amc.compress(nn.Sequential(*layers), torch.randn(128, 64), **options)
+    assert min(kept for kept, _ in result.summary.widths.values()) > 100

@@ -14,7 +14,7 @@ from stable_baselines3.common import env_checker
 from stable_baselines3.common.logger import Logger
 from torch.utils.flop_counter import FlopCounterMode
 
-from amc.envs.allocation import sensitivity, spend, uniform
+from amc.envs.allocation import lower_hull, sensitivity, spend, uniform
 from amc.envs.problem import Decision, Problem, Score
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.warm_start import AroundSensitivity
@@ -147,6 +147,16 @@ def test_the_sensitivity_rule_finds_the_optimum_and_zero_actions_follow_it(budge
 def test_the_rule_cuts_where_a_cut_saves_most():
     widths = sensitivity(separable(60, prices=(1, 10, 1), fragility=(1, 1, 1)))
     assert widths[1] < min(widths[0], widths[2])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_lower_hull_is_the_lowest_chord_at_each_cost(seed):
+    random = np.random.default_rng(seed)
+    costs, losses = random.integers(1, 9, 1 + 3 * seed).cumsum(), random.random(1 + 3 * seed)
+    lowest = losses.copy()
+    for a, b, c in itertools.combinations(range(len(costs)), 3):
+        lowest[b] = min(lowest[b], np.interp(costs[b], costs[[a, c]], losses[[a, c]]))
+    assert lower_hull(costs, losses) == pytest.approx(lowest)
 
 
 def test_uniform_keeps_the_same_fraction_whatever_the_losses():

@@ -14,7 +14,7 @@ from amc.compression.layers import LayerWeights
 from amc.compression.settings import CompressSettings
 from amc.compression.target import Target
 from amc.data.splits import Splits
-from amc.envs.allocation import sensitivity
+from amc.envs.allocation import lower_hull, sensitivity
 from amc.envs.preparation import ScoredProblem
 from amc.envs.probing import shape_of
 from amc.envs.problem import Allocation, Decision, Policy
@@ -95,7 +95,12 @@ def _allocation(layers: Sequence[LayerWeights], target: Target, progress: Progre
     decisions, costs = [], []
     for x in progress.track(layers, "rank"):
         counts, losses = x.curve()
-        costs.append(np.maximum.accumulate([target.cost(x, kept) for kept in counts.tolist()]))
+        prices = np.maximum.accumulate([target.cost(x, kept) for kept in counts.tolist()])
+        # Positions cost bits too, so the first weights cut from a dense layer save nothing. Rules
+        # look one step ahead, and would empty the other layers rather than take such a step.
+        saves = np.diff(prices, append=np.inf) > 0
+        costs.append(prices[saves])
+        counts, losses = counts[saves], lower_hull(prices[saves], losses[saves])
         shape, touched = shape_of(x.layer), int(costs[-1][-1])
         decisions.append(Decision(x.layer.weight, counts, losses, shape, touched))
 
