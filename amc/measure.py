@@ -48,7 +48,10 @@ def measure(
     example = samples[:2].batch(device)
 
     def working_copy(model: nn.Module) -> nn.Module:
-        model = clone(model).float().eval()
+        # A linear layer only reads its weight, which may be most of the model: share that.
+        weights = (p for x in model.modules() if type(x) is nn.Linear for p in x.parameters())
+        shared = {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in weights}
+        model = clone(model, shared).float().eval()
         return fast(model, device, lambda model: adapter.forward(model, example))
 
     size = MAX_BATCH

@@ -66,6 +66,12 @@ def fast(
     return model
 
 
+def release_memory() -> None:
+    """Return the blocks that a run has freed. Large weights cannot reuse them, so they add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
     """Unlike `Module.to`, leave all but 4-D parameters alone: it refuses 5-D ones."""
     for parameter in model.parameters():
@@ -131,4 +137,4 @@ def _warm_memory() -> Iterator[None]:
         # The values that glibc reaches by itself, once it has freed a large block.
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 64 << 20)
-        libc.malloc_trim(0)
+        release_memory()

@@ -14,6 +14,7 @@ from amc.phases.drafting import Draft, Drafter
 from amc.phases.speed import Sized, time_all
 from amc.phases.tolerance import measured_drop
 from amc.result import Result
+from amc.runtime import release_memory
 from amc.summary import Episode, Figures, Summary
 
 CURVE = (0.7, 1.4)
@@ -26,7 +27,12 @@ def conclude(
     prepared, pace = drafter.prepared, drafter.pace
     subject, settings = prepared.subject, prepared.settings
     unseen = prepared.splits.check if test is None else test
+    release_memory()
     tables, extras = _measure(drafter, drafts, unseen)
+    for draft in drafts:  # timing needs room for several copies of each model
+        for stage in list(draft.models)[:-1]:
+            del draft.models[stage]
+    release_memory()
     finals = {str(i): (draft.model, draft.problem.view.size) for i, draft in enumerate(drafts)}
     seconds, runtime = time_all(subject, finals, pace.watch)
     for i, table in enumerate(tables):

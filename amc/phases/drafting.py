@@ -30,7 +30,7 @@ from amc.phases.speed import confirm_latency
 from amc.pruning.evaluator import Chunk
 from amc.pruning.kept import channels_of
 from amc.result import Pruned
-from amc.runtime import restore_like
+from amc.runtime import release_memory, restore_like
 
 BASELINE_EPISODES = 3
 
@@ -85,6 +85,7 @@ class Drafter:
 
         draft = self._build(problem, rules, self._choose(problem, rules, selection), selection)
         self._best = lambda: draft
+        release_memory()
         if prepared.settings.recover:
             keep = prepared.pruner.keep(draft.widths)
             model, steps = recover(
