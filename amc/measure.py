@@ -39,18 +39,19 @@ def measure(
     device: torch.device,
     progress: Progress = SILENT,
     sizes: Mapping[str, Size | None] = {},
+    share: bool = False,
 ) -> dict[str, Figures]:
     """The figures of "original" and then of each of `models`, in float32. None is changed.
 
     A model that is named in `sizes` gets its images at that size. Bad images are left out:
-    afterwards, `samples.without_skipped()` are those that counted.
+    afterwards, `samples.without_skipped()` are those that counted. `share` saves the memory of
+    copying linear layers, for models that may keep whatever their own forward writes to those.
     """
     example = samples[:2].batch(device)
 
     def working_copy(model: nn.Module) -> nn.Module:
-        # A linear layer only reads its weight, which may be most of the model: share that.
         weights = (p for x in model.modules() if type(x) is nn.Linear for p in x.parameters())
-        shared = {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in weights}
+        shared = {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in weights if share}
         model = clone(model, shared).float().eval()
         return fast(model, device, lambda model: adapter.forward(model, example))
 

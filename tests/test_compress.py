@@ -265,3 +265,23 @@ def test_no_layer_is_emptied_so_that_another_can_stay_dense(size):
     options = QUICK | {"epochs": 0, "size": size}
     result = amc.compress(nn.Sequential(*layers), torch.randn(128, 64), **options)
     assert min(kept for kept, _ in result.summary.widths.values()) > 100
+
+
+def test_the_model_stays_that_of_the_file_if_its_forward_writes_to_its_weights(tmp_path):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.hidden = nn.Embedding(40, 32, max_norm=1.0), nn.Linear(32, 32)
+            self.out = nn.Linear(32, 40)
+            self.out.weight = self.embed.weight
+
+        def forward(self, x):
+            return self.out(self.hidden(self.embed(x).mean(1)).relu())
+
+    torch.manual_seed(0)
+    model, tokens = Tied(), torch.randint(40, (128, 4))
+    reloaded(
+        amc.compress(model, tokens, **QUICK | {"epochs": 0, "size": 0.4}),
+        tmp_path / "t.amcz",
+        model,
+    )

@@ -101,7 +101,9 @@ def _measure(
     flat = {f"{i} {name}": each for i, table in enumerate(tables) for name, each in table.items()}
     models = {name: model for name, (model, _) in flat.items()}
     sizes = {name: size for name, (_, size) in flat.items()}
-    found = measure(subject.adapter, subject.model, models, unseen, subject.device, watch, sizes)
+    found = measure(
+        subject.adapter, subject.model, models, unseen, subject.device, watch, sizes, share=True
+    )
     *rows, extras = ({name: found[f"{i} {name}"] for name in t} for i, t in enumerate(tables))
     return [{"original": found["original"], **row} for row in rows], list(extras.values())
 

@@ -51,7 +51,7 @@ class Recipe:
     """A deep or lightly pruned model has less to gain than the steps' noise costs it. So the rate
     backs off while the error on one fixed batch stands this far above where it started."""
     mixed_precision: bool = False
-    """Compute in bfloat16, where the device has it."""
+    """Compute in bfloat16, where the device has matrix units for it."""
 
 
 @dataclass(frozen=True)
