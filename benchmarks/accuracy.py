@@ -18,8 +18,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +121,12 @@ def ours(data: Path, case: Case, budget: str, method: str, seed: str) -> Row:
     return found | timing | {"peak_mb": peak, "search_mb": searching}
 
 
+def peer(*given: Any) -> Row:
+    from peer_rows import peer_row
+
+    return peer_row(*given)
+
+
 def check(run: Path, test: Path) -> Row:
     printed = subprocess.check_output([sys.executable, HERE / "independent.py", run, test])
     return json.loads(printed.splitlines()[-1])
@@ -143,12 +151,13 @@ def main() -> None:
         if method in OPTIONS:
             row = ours(args.data, CASES[case], flops, method, seed)
         else:
-            from peer_rows import peer_row
-
             twins = [r for n, r in rows.items() if n.startswith(f"{case}/{flops}/defaults/")]
             recovery = max((twin["phases"]["recover"] for twin in twins), default=0)
             recovery *= seed == "0"  # the other seeds only prune
-            row = peer_row(args.data, CASES[case], float(flops), method, int(seed), recovery)
+            given = args.data, CASES[case], float(flops), method, int(seed), recovery
+            # A child's peak memory starts from its parent's, so this process must stay small.
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                row = pool.submit(peer, *given).result()
         row |= machine()
         path.write_text(json.dumps(read() | {name: row}, indent=1, sort_keys=True) + "\n")
         write_tables()
