@@ -270,3 +270,8 @@ def test_progress_shows_time_left_and_the_best_so_far(terminal, monkeypatch):
     output = console.file.getvalue()
     assert "left" in output and "best [/b] 1" in output and "2/3" in output
     assert ("\x1b" in output) == terminal
+
+
+def test_an_option_without_a_default_lists_only_real_choices():
+    with pytest.raises(UsageError, match="one of ddpg, sensitivity, threshold, not 'x'"):
+        parse(["compress", "--model", "lenet5", "--agent", "x"])

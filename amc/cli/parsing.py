@@ -59,7 +59,8 @@ def _complain(command: Any, event: events.ParseErrorEvent) -> None:
         case events.MissingArgs(missing_arguments=[missing, *_]):
             message = f"{missing.arg.display_name()} is required"
         case events.InvalidChoice(argument=argument, value=value, choices=choices):
-            message = f"{argument.display_name()} is one of {', '.join(choices)}, not {value!r}"
+            listed = ", ".join(sorted(set(choices) - {"None"}))  # None is a default, not a choice
+            message = f"{argument.display_name()} is one of {listed}, not {value!r}"
         case events.BadValue(argument=argument):
             message = f"{argument.display_name()} needs a value"
         case events.InstantiationFailure(argument=None, message=message):
