@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import amc
 from amc.cli import bars, main
-from amc.cli.parsing import parse
+from amc.cli.parsing import UsageError, parse
 from amc.cli.tables import print_summary
 from amc.envs.adapters import resolve
 from amc.envs.adapters.builtin import LeNet5
