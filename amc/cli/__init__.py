@@ -24,11 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             with (job := job_of(arguments, argv)):
                 from amc.cli.commands import work
 
-                work(arguments, job)
-        else:
-            from amc.cli.commands import execute
+                return work(arguments, job) or 0
+        from amc.cli.commands import execute
 
-            execute(arguments)
+        return execute(arguments) or 0
     except Finished as finished:
         print(finished)
     except (AmcError, OSError, MemoryError, RuntimeError) as error:
