@@ -3,10 +3,11 @@
 import ctypes
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from amc.copying import move
 from amc.data.seeding import seeded
@@ -36,15 +37,19 @@ def working(seed: int, device: str | None = None) -> Iterator[None]:
     """The state that a run works in: seeded, without gradients. The caller's comes back after."""
     if torch.cuda.is_available():
         torch.cuda.init()  # until then its generators have no state that could be put back
-    repeatable = _repeatable_cuda(seed) if pick_device(device).type == "cuda" else nullcontext()
+    target = pick_device(device)
     with (
         seeded(seed),
-        repeatable,
         torch.inference_mode(False),
         torch.no_grad(),
-        _in_float32(pick_device(device)),
+        _in_float32(target),
         _warm_memory(),
+        ExitStack() as on_cuda,
     ):
+        if target.type == "cuda":
+            on_cuda.enter_context(torch.cuda.device(target))  # NCCL and `x.cuda()` go by this
+            on_cuda.enter_context(_repeatable_cuda(seed))
+            on_cuda.enter_context(_differentiable_rnns())
         yield
 
 
@@ -95,10 +100,18 @@ def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
 
 @contextmanager
 def _in_float32(device: torch.device) -> Iterator[None]:
+    """Turn off the caller's autocast, and autocast's cache of weights.
+
+    That cache is cleared only when the outermost block ends. Inside this one, training in bfloat16
+    would go on using the weights of its first step. Inner blocks inherit the setting.
+    """
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+        with (
+            torch.autocast("cpu", enabled=False),
+            torch.autocast(device.type, enabled=False, cache_enabled=False),
+        ):
             yield
     finally:
         torch.set_default_dtype(dtype)
@@ -117,6 +130,34 @@ def _repeatable_cuda(seed: int) -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
         torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def _differentiable_rnns() -> Iterator[None]:
+    """cuDNN's RNNs have no backward in eval mode, so those that may need one run without cuDNN.
+
+    The hooks are global, to reach every copy of a model and blocks that run again in the backward.
+    """
+    cudnn, enabled = torch.backends.cudnn, torch.backends.cudnn.enabled
+
+    def before(module: nn.Module, _inputs: object) -> None:
+        nonlocal enabled
+        if isinstance(module, nn.RNNBase):
+            enabled = cudnn.enabled
+            cudnn.enabled = enabled and (module.training or not torch.is_grad_enabled())
+
+    def after(module: nn.Module, _inputs: object, _outputs: object) -> None:
+        if isinstance(module, nn.RNNBase):
+            cudnn.enabled = enabled
+
+    with (
+        register_module_forward_pre_hook(before),
+        register_module_forward_hook(after, always_call=True),
+    ):
+        try:
+            yield
+        finally:
+            cudnn.enabled = enabled  # no hook is called on Ctrl-C
 
 
 @contextmanager

@@ -3,9 +3,12 @@
 import multiprocessing
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from amc.data import Batch, Samples
@@ -15,6 +18,7 @@ from amc.training.team import Team
 MAX_READERS = 8
 READ_AHEAD_FROM = 4096
 """Fewer samples than this are soon in the cache, which a reader's process would not keep."""
+TRIAL_SAMPLES = 32
 
 
 class Feed:
@@ -59,10 +63,33 @@ class Feed:
         )
 
     def _readers(self) -> int:
-        forks = "fork" in multiprocessing.get_all_start_methods()
-        if self.device.type != "cuda" or len(self.samples) < READ_AHEAD_FROM or not forks:
+        wanted = self.device.type == "cuda" and len(self.samples) >= READ_AHEAD_FROM
+        if not (wanted and self._can_fork):
             return 0
         return min((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_READERS)
+
+    @cached_property
+    def _can_fork(self) -> bool:
+        """A forked process cannot use CUDA, so samples must be neither kept nor made on a GPU."""
+        forks = "fork" in multiprocessing.get_all_start_methods()
+        if not forks or multiprocessing.current_process().daemon:  # a daemon may have no children
+            return False
+        trial = self.samples[:: max(len(self.samples) // TRIAL_SAMPLES, 1)]
+        with _DeviceWatch() as watch:
+            trial.batch()
+        return watch.only_cpu
+
+
+class _DeviceWatch(TorchFunctionMode):
+    """Sees every tensor that is used, since a finished batch does not show where it came from."""
+
+    only_cpu = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        used = tree_leaves((args, kwargs, result))
+        self.only_cpu &= all(x.is_cpu for x in used if torch.is_tensor(x))
+        return result
 
 
 class _Batches(Dataset[Batch]):
