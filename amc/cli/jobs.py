@@ -1,7 +1,6 @@
 """Between command lines and the jobs that can be resumed. Nothing here imports PyTorch."""
 
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from amc.artifacts.folder import UNFINISHED, best_so_far
 from amc.artifacts.job import PATHS, Job
 from amc.cli.arguments import Finetune, Train
 from amc.settings import Settings, Tuning, names_code
+from amc.shell import command_line
 
 
 def job_of(args: Train | Finetune, argv: Sequence[str]) -> Job[Any]:
@@ -38,10 +38,10 @@ def command_of(args: Train | Finetune, job: Job[Any]) -> str:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
             continue
-        value = os.path.relpath(value) if args.resume and name in PATHS else value
+        value = _relative(value) if args.resume and name in PATHS else value
         words += [f"--{flag}"] * (name != "run")
         words += map(str, value if isinstance(value, tuple | list) else [value])
-    return shlex.join(words)
+    return command_line(*words)
 
 
 def next_steps(job: Job[Any]) -> list[str]:
@@ -63,10 +63,17 @@ def typed(*words: str) -> str:
     """A command for this installation, whose environment `make demo` does not activate."""
     python, script = Path(sys.executable), shutil.which("amc")
     if script and Path(script).parent == python.parent:
-        return shlex.join(["amc", *words])
+        return command_line("amc", *words)
     if Path.cwd() in python.parents[1:]:
         python = python.relative_to(Path.cwd())
-    return shlex.join([str(python), "-m", "amc", *words])
+    return command_line(python, "-m", "amc", *words)
+
+
+def _relative(path: str | Path) -> str:
+    try:
+        return os.path.relpath(path)
+    except ValueError:  # on Windows, no relative path leads to another drive
+        return str(path)
 
 
 def _options(args: Any) -> dict[str, tuple[Any, Any]]:
