@@ -11,19 +11,23 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from stable_baselines3 import PPO
 from stable_baselines3.common import env_checker
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from torch.utils.flop_counter import FlopCounterMode
 
+from amc import AmcError
 from amc.envs.allocation import lower_hull, sensitivity, spend, uniform
 from amc.envs.problem import Decision, Problem, Score
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.warm_start import AroundSensitivity
 
+NAME = "amc:amc/ChannelPruning-v0"
+
 
 @pytest.fixture(scope="module")
 def env(tiny_net, tiny_images):
-    name = "amc:amc/ChannelPruning-v0"
-    return gymnasium.make(name, model=tiny_net, data=tiny_images[:128], flops=0.5, device="cpu")
+    options = {"flops": 0.5, "device": "cpu", "render_mode": None}
+    return gymnasium.make(NAME, model=tiny_net, data=tiny_images[:128], **options)
 
 
 def play(env, actions, seed=0):
@@ -50,6 +54,31 @@ def test_it_passes_both_checkers(env):
     check_env(env.unwrapped)
     env_checker.check_env(env)
     env_checker.check_env(AroundSensitivity(env))
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_both_libraries_vectorise_it(env, tiny_net, tiny_images):
+    options = {"model": tiny_net, "data": tiny_images[:128], "flops": 0.5, "device": "cpu"}
+    expected = [play(env, [0.5] * 3, seed)[1][-1] for seed in (0, 1)]
+    gymnasiums = gymnasium.make_vec(NAME, 2, render_mode=None, **options)
+    gymnasiums.reset(seed=0)
+    sb3s = make_vec_env(NAME, 2, seed=0, env_kwargs=options)
+    sb3s.reset()
+    for envs in (gymnasiums, sb3s):
+        *_, last = (envs.step(np.full((2, 1), 0.5, np.float32)) for _ in range(3))
+        assert last[1] == pytest.approx(expected) and last[2].all()
+        assert envs.render_mode is None
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("flop", "no option 'flop'; did you mean flops\\?$"), ("recover", "no option 'recover'$")],
+)
+def test_an_unknown_option_is_named(name, message, env, tiny_net):
+    with pytest.raises(AmcError, match=message):
+        gymnasium.make(NAME, model=tiny_net, **{name: 1})
+    with pytest.raises(AmcError, match=f"takes no {name}"):
+        gymnasium.make(NAME, model=env.unwrapped.problem, **{name: 1})
 
 
 def test_any_actions_meet_the_budget_and_earn_the_papers_reward(env, tiny_net):
