@@ -21,6 +21,7 @@ from torch import nn
 
 import amc
 from amc.artifacts import export as exporter
+from amc.artifacts.destination import default_folder
 from amc.artifacts.export import export
 from amc.artifacts.onnx_graph import feed, to_onnx
 from amc.data import Samples
@@ -247,6 +248,35 @@ def test_what_cannot_be_exported_faithfully_is_not_written(forward, message, tin
         export(nn.Conv2d(3, 4, 1), forward, tiny_images[:2], tmp_path, ["pt2"])
     assert "\n" not in str(refusal.value)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["onnx", "pt2"])
+def test_a_default_folder_holds_no_export_of_another_model(kind, tmp_path):
+    model, other, example = nn.Linear(3, 2), nn.Linear(3, 2), (torch.randn(2, 3),)
+    packed, folder = tmp_path / "mine.amcz", tmp_path / "mine"
+    packed.touch()
+    assert default_folder(packed, model) == folder
+    export(model, first, example, folder, [kind])
+    assert default_folder(packed, copy.deepcopy(model)) == folder
+    assert default_folder(packed, other) == tmp_path / "mine-export"
+
+    (folder / "manifest.json").touch()
+    assert default_folder(packed, model) == tmp_path / "mine-export"
+    assert default_folder(folder, model) == folder
+    with pytest.raises(amc.AmcError, match=f"model.{kind} is the export of another model"):
+        default_folder(folder, other)
+
+
+def test_an_export_that_names_no_weights_belongs_to_its_run(exported, tmp_path):
+    graph = onnx.load(exported[0].path)
+    onnx.helper.set_model_props(graph, {"amc.preprocessing": "null"})
+    for name in ("mine", "mine-export"):
+        (tmp_path / name).mkdir()
+        onnx.save(graph, tmp_path / name / "model.onnx")
+    (tmp_path / "mine.amcz").touch()
+    assert default_folder(tmp_path / "mine.amcz", nn.Linear(3, 2)) == tmp_path / "mine-export-2"
+    (tmp_path / "mine/manifest.json").touch()
+    assert default_folder(tmp_path / "mine", nn.Linear(3, 2)) == tmp_path / "mine"
 
 
 def test_only_an_earlier_export_is_replaced(exported, tiny_images, tmp_path):

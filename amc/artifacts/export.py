@@ -14,7 +14,8 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc.artifacts.destination import MARK, replacing
+from amc.artifacts.changes import weights_hash
+from amc.artifacts.destination import FILES, INT8_FILE, MARK, WEIGHTS_HASH, replacing
 from amc.artifacts.onnx_graph import convert, feed
 from amc.artifacts.program import exporting, named_outputs, needed_inputs, portable, trace
 from amc.artifacts.quantize import fragile_nodes, open_session, quantize
@@ -22,9 +23,6 @@ from amc.data import Batch, Forward, Samples
 from amc.data.seeding import seeded
 from amc.errors import AmcError
 from amc.progress import SILENT, Progress
-
-FILES = {"onnx": "model.onnx", "pt2": "model.pt2"}
-INT8_FILE = "model.int8.onnx"
 
 TOLERANCE = 1e-3
 """Of `Exported.difference` in float32. Rounding gives about 1e-6."""
@@ -78,8 +76,9 @@ def export(
         raise AmcError(f"there is nothing to export: choose {' or '.join(FILES)}")
 
     folder = Path(folder).expanduser()
+    metadata = {MARK: json.dumps(preprocessing), WEIGHTS_HASH: weights_hash(model)}
     with replacing(folder, files) as stage, seeded(0), torch.no_grad():
-        writer = _Writer(portable(model), forward, example, json.dumps(preprocessing))
+        writer = _Writer(portable(model), forward, example, metadata)
         written = []
         for file in progress.track(files, "export"):
             progress.status(file)
@@ -97,7 +96,7 @@ class _Writer:
     model: nn.Module
     forward: Forward
     example: Batch
-    preprocessing: str
+    metadata: dict[str, str]
 
     @cached_property
     def names(self) -> list[str]:
@@ -110,14 +109,15 @@ class _Writer:
     @cached_property
     def graph(self) -> bytes:
         graph = convert(self.program, self.names, dynamic=True)
-        graph.metadata_props.add(key=MARK, value=self.preprocessing)
+        for key, value in self.metadata.items():
+            graph.metadata_props.add(key=key, value=value)
         return graph.SerializeToString()
 
     def float32(self, path: Path) -> Exported:
         if path.suffix == ".onnx":
             path.write_bytes(self.graph)
         else:
-            _save_program(self.program, path, {MARK: self.preprocessing})
+            _save_program(self.program, path, self.metadata)
         batches = [tree_map_only(Tensor, _taking(rows), self.example) for rows in ([0], [1, 0, 1])]
         difference = _difference(self._compare(path, batches))
         if not difference <= TOLERANCE:
