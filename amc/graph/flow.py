@@ -24,6 +24,11 @@ class Term:
     dims: list[Ids]
 
 
+def enclosing(name: str) -> list[str]:
+    """A name, and those of the modules that it is in, from the inside out."""
+    return [name, *enclosing(name.rpartition(".")[0])] if name else [""]
+
+
 class Flow:
     """What must go together, what must stay, and what must stay in proportion."""
 
@@ -42,7 +47,8 @@ class Flow:
             for value in op.inputs:
                 self.readers.setdefault(value.tensor or value, []).append(op)
 
-        self.training = False
+        self.counting = True
+        """Whether the program being followed is the one whose cost counts."""
         self.count = 0
         self.dims: dict[Value | str, list[Dim]] = {}
         """Keyed by name for a parameter or buffer."""
@@ -143,7 +149,7 @@ class Flow:
 
     def work(self, flops: int, dims: Iterable[Dim]) -> int:
         """Count an operator's multiply-accumulates on the two samples; returns those of one."""
-        if self.training:
+        if not self.counting:
             return 0
         self.terms.append(Term(flops / 2, [dim for dim in dims if dim is not None]))
         return flops // 2

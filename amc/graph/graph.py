@@ -8,14 +8,15 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from amc.data import Forward
 from amc.errors import AmcError, first_line
-from amc.graph.capture import UNKNOWN, Op, Program, Value, capture
-from amc.graph.channels import Ids
+from amc.graph.capture import UNKNOWN, Op, Value, capture
+from amc.graph.channels import Group, Ids
 from amc.graph.flow import Flow, Term
-from amc.graph.groups import Partition
+from amc.graph.groups import Partition, layer_name
 from amc.graph.movement import bounds
+from amc.graph.programs import Programs
 from amc.graph.slicing import Mask, copy_with, cut, size
+from amc.graph.unrun import run_own_forward
 
 # Arguments that may change, because the shapes of the results show whether they are right.
 _SIZES = {
@@ -38,6 +39,8 @@ class Fault:
     """The original's operator, unless the model's own code raised an error between two."""
     module: str
     description: str
+    untraced: bool = False
+    """Whether it showed only when the model's own `forward` was really run."""
 
 
 class ChannelGraph:
@@ -49,17 +52,20 @@ class ChannelGraph:
         bundles: how many bundles there are. Each is in exactly one group.
         frozen: why a layer keeps some or all of its output channels, by its name.
         terms: the model's multiply-accumulates, in terms of bundles.
+        unrun: the outermost modules with parameters that the adapter never runs, and the unread
+            parameters of the modules that it does run.
     """
 
-    def __init__(
-        self, flow: Flow, found: Partition, programs: list[Program], forward: Forward, batch: Any
-    ) -> None:
+    def __init__(self, flow: Flow, found: Partition, programs: Programs) -> None:
         self.groups, self.layers, self.frozen = found.groups, found.layers, found.frozen
         self.bundles = sum(group.bundles.size for group in self.groups)
         self.terms = [Term(t.flops, [found.bundle[dim] for dim in t.dims]) for t in flow.terms]
         self._bundle = found.bundle
         self._dims, self._attributes, self._arguments = flow.dims, flow.attributes, flow.arguments
-        self._programs, self._forward, self._batch = programs, forward, batch
+        unrun = (top for name, top in programs.unrun.items() if name in flow.parameters)
+        self.unrun: list[str] = list(dict.fromkeys(unrun))
+        self._programs, self._batch = programs.repeated, programs.batch
+        self._runs_untraced = programs.runs_untraced
 
     @property
     def widths(self) -> list[tuple[int, ...]]:
@@ -69,7 +75,7 @@ class ChannelGraph:
     @property
     def operators(self) -> list[Op]:
         """Those of eval mode, in running order."""
-        return self._programs[0].ops
+        return self._programs[0][1].ops
 
     @property
     def is_plain(self) -> bool:
@@ -111,10 +117,33 @@ class ChannelGraph:
             if (counts != counts[0]).any() or not counts[0]:
                 raise AmcError(f"{group.name} must keep equally many channels in each of its parts")
         if fault := self.fault(pruned, keep):
-            raise AmcError(
-                f"the pruned model is not wired like the original: {fault.description}; "
-                f"put {fault.module or 'that module'!r} in the adapter's leave_alone"
-            )
+            message = f"the pruned model is not wired like the original: {fault.description}"
+            if self.fault(self.slice(model, keep), keep):
+                culprits = self._culprits(model, keep, self.groups)
+                names = dict.fromkeys(repr(layer_name(group.producer)) for group in culprits)
+                message += f"; put {', '.join(names)} in the adapter's leave_alone"
+            raise AmcError(message)
+
+    def _culprits(self, model: nn.Module, keep: Mask, suspects: list[Group]) -> list[Group]:
+        """Few groups that cure a fault by staying whole, given that all of `suspects` would.
+
+        The module that fails is seldom the one to leave alone: what it reads is made elsewhere.
+        """
+
+        def whole(groups: list[Group]) -> Mask:
+            mask = keep.copy()
+            for group in groups:
+                mask[group.bundles] = True
+            return mask
+
+        if len(suspects) < 2:
+            return suspects
+        first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        for half in first, second:
+            if not self.fault(self.slice(model, whole(half)), whole(half)):
+                return self._culprits(model, keep, half)
+        first = self._culprits(model, whole(second), first)
+        return first + self._culprits(model, whole(first), second)
 
     def fault(self, pruned: nn.Module, keep: Mask) -> Fault | None:
         """Trace `pruned`, and find the first operator that is not what `keep` implies.
@@ -126,8 +155,8 @@ class ChannelGraph:
         batch = self._batch
         if (parameter := next(pruned.parameters(), None)) is not None:
             batch = tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), batch)
-        for before in self._programs:
-            after = capture(pruned, self._forward, batch, before.training)
+        for forward, before in self._programs:
+            after = capture(pruned, forward, batch, before.training)
             twins: dict[Value, Value] = {}
             for old, new in zip(before.ops, after.ops, strict=False):
                 if not self._agree(old, new, kept, twins):
@@ -138,6 +167,8 @@ class ChannelGraph:
             outputs = [twins.get(value) for value in before.outputs if value in twins]
             if len(before.ops) != len(after.ops) or not set(outputs) <= set(after.outputs):
                 return Fault(None, "", "it runs other operators with other widths")
+        if self._runs_untraced and (failure := run_own_forward(pruned, batch)):
+            return Fault(None, "", failure, untraced=True)
         return None
 
     def _agree(self, old: Op, new: Op, kept: Mask, twins: dict[Value, Value]) -> bool:

@@ -17,7 +17,7 @@ def layer(flow: Flow, op: Op) -> None:
     """A convolution, a transposed convolution or a linear layer."""
     x, weight, bias, y = op.args["input"], op.args["weight"], op.args["bias"], op.outputs[0]
     if len(weight.shape) < 2:
-        return flow.freeze_all(op.inputs, f"{op} has a vector for a weight")
+        return unknown(flow, op, f"{op} has a vector for a weight")
     kind: Literal["conv", "transposed", "linear"] = (
         "linear" if op.name == "linear" else "transposed" if "transpose" in op.name else "conv"
     )
@@ -226,7 +226,7 @@ def attention(flow: Flow, op: Op) -> None:
     return None
 
 
-def unknown(flow: Flow, op: Op) -> None:
+def unknown(flow: Flow, op: Op, reason: str = "") -> None:
     """An operator without a rule: its inputs keep their shapes, so its outputs do too."""
-    flow.freeze_all(op.inputs, f"no rule for {op}")
-    flow.uncounted = True
+    flow.freeze_all(op.inputs, reason or f"no rule for {op}")
+    flow.uncounted |= flow.counting

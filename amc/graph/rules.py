@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from torch import nn
 
@@ -57,12 +57,28 @@ def rule_for(op: Op) -> Rule:
     return RULES.get(op.name, layers.pointwise if op.pointwise else layers.unknown)
 
 
-def follow(model: nn.Module, programs: list[Program], doubts: Counter[Hashable]) -> Flow:
-    """Carry channel ids through every operator of every program."""
-    flow = Flow(model, programs, doubts)
-    for program in programs:
-        flow.training = program.training
+def follow(
+    model: nn.Module,
+    programs: Sequence[tuple[Program, str | None]],
+    doubts: Counter[Hashable],
+    unrun: Mapping[str, str],
+) -> Flow:
+    """Carry channel ids through every operator of every program.
+
+    Args:
+        model: the one that was traced.
+        programs: each with the reason why its outputs stay, if they do. Only the first has a cost.
+        doubts: how many readings of each operator site have proved wrong.
+        unrun: for each tensor that the adapter never reads, the module to name.
+    """
+    flow = Flow(model, [program for program, _ in programs], doubts)
+    for program, reason in programs:
         for op in program.ops:
-            rule_for(op)(flow, op)
-        flow.freeze_all(program.outputs, "the model's output")
+            if top := next(filter(None, (unrun.get(v.tensor or "") for v in op.inputs)), None):
+                flow.freeze_all(op.inputs, f"{top}, which the adapter does not run, reads them")
+            else:
+                rule_for(op)(flow, op)
+        if reason:
+            flow.freeze_all(program.outputs, reason)
+        flow.counting = False
     return flow

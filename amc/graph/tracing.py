@@ -12,15 +12,16 @@ from amc.blame import users_code
 from amc.cost.count import count_flops
 from amc.data import Forward
 from amc.errors import AmcError
-from amc.graph import layers
 from amc.graph.bounds import MAX_CHANNELS
-from amc.graph.capture import Op, Program, capture
+from amc.graph.capture import Op, Program
 from amc.graph.channels import FIXED
-from amc.graph.flow import Flow, Term
+from amc.graph.flow import Flow, Term, enclosing
 from amc.graph.graph import ChannelGraph, Fault
-from amc.graph.groups import Partition, partition
-from amc.graph.rules import follow, rule_for
+from amc.graph.groups import Partition, layer_name, partition
+from amc.graph.programs import Programs
+from amc.graph.rules import follow
 from amc.graph.slicing import Mask, copy_with
+from amc.graph.unrun import freeze_by_size
 
 
 def trace(
@@ -35,23 +36,25 @@ def trace(
         leave_alone: names or globs of modules whose layers keep all their output channels.
     """
     protected = _matches(model, leave_alone)
-    programs, distinct = _programs(model, forward, batch)
+    programs = Programs(model, forward, batch)
     doubts: Counter[Hashable] = Counter()
     fault, tried = None, None
     while True:
-        flow = follow(model, programs, doubts)
-        _protect(flow, programs, protected)
-        _freeze_doubted(flow, programs)
+        flow = follow(model, programs.followed, doubts, programs.unrun)
+        _protect(flow, programs.traces, protected)
+        _freeze_doubted(flow, programs.traces)
+        if programs.nearby:
+            freeze_by_size(flow, programs.nearby, programs.unseen)
         found = partition(flow)
         if _guess_again(flow, found):
             continue
-        graph = ChannelGraph(flow, found, distinct, forward, batch)
+        graph = ChannelGraph(flow, found, programs)
         if not graph.groups:
             break
         if (widest := max(graph.groups, key=lambda g: g.channels)).channels > MAX_CHANNELS:
             raise AmcError(
                 f"{widest.name} has {widest.channels:,} channels, over the limit of "
-                f"{MAX_CHANNELS:,}: put it in an adapter's leave_alone"
+                f"{MAX_CHANNELS:,}: put {layer_name(widest.producer)!r} in an adapter's leave_alone"
             )
         # A trace can take seconds, so repeat it only if the last doubt changed something.
         state = found.bundle.tobytes(), [g.widths for g in graph.groups], list(flow.attributes)
@@ -60,7 +63,8 @@ def trace(
             fault, tried = graph.fault(graph.slice(model, keep), keep), state
         if fault is None:
             break
-        doubts[_suspect(flow, fault)] += 1
+        if not (fault.untraced and programs.expose_more()):
+            doubts[_suspect(flow, fault)] += 1
     if flow.uncounted:
         counted = sum(term.flops for term in graph.terms)
         with users_code("counting the model's FLOPs"):
@@ -70,56 +74,29 @@ def trace(
 
 
 def _matches(model: nn.Module, patterns: Sequence[str]) -> set[str]:
+    # A layer whose weight is a bare parameter has no module, and goes by that weight's name.
+    bare = [name for name, _ in model.named_parameters() if not name.endswith(".weight")]
     names = [name for name, _ in model.named_modules()]
     matched = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = [name for name in names if fnmatchcase(name, pattern)]
+        found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        found += [name for name in bare if name == pattern]
         if not found:
             raise AmcError(f"leave_alone: the model has no module that matches {pattern!r}")
         matched.update(found)
     return matched
 
 
-def _programs(model: nn.Module, forward: Forward, batch: Any) -> tuple[list[Program], ...]:
-    """The traces in both modes, and those of them that verification must repeat."""
-    evaluation = capture(model, forward, batch, training=False)
-    evaluation.check()
-    training = capture(model, forward, batch, training=True)
-    if training.error is not None:
-        # It may want targets. That is harmless if it has no layers of its own to fall out of step.
-        used = {value.tensor for op in evaluation.ops for value in op.inputs}
-        if not used >= dict(model.named_parameters()).keys():
-            training.check()
-        return [evaluation], [evaluation]
-
-    def landmarks(program: Program) -> set[tuple[Hashable, str]]:
-        """Leave out what dropout, stochastic depth and running statistics add."""
-        return {
-            (op.site, op.module)
-            for op in program.ops
-            if rule_for(op) is not layers.pointwise
-            and any(n > 1 for value in op.outputs for n in value.shape[1:])
-        }
-
-    both = [evaluation, training]
-    return both, both if landmarks(training) - landmarks(evaluation) else [evaluation]
-
-
-def _enclosing(name: str) -> list[str]:
-    """A name, and those of the modules that it is in."""
-    return [name, *_enclosing(name.rpartition(".")[0])] if name else [""]
-
-
 def _operators_in(programs: list[Program], modules: Iterable[str]) -> dict[str, list[Op]]:
     found: dict[str, list[Op]] = {module: [] for module in modules}
     for op in (op for program in programs for op in program.ops):
-        for module in found.keys() & _enclosing(op.module):
+        for module in found.keys() & enclosing(op.module):
             found[module].append(op)
     return found
 
 
 def _protect(flow: Flow, programs: list[Program], modules: set[str]) -> None:
-    own = [layer for name, layer in flow.layers.items() if modules.intersection(_enclosing(name))]
+    own = [layer for name, layer in flow.layers.items() if modules.intersection(enclosing(name))]
     flow.freeze([layer.outputs for layer in own], "left alone")
     for inner in map(set, _operators_in(programs, modules).values()):
         made = (value for op in inner for value in op.outputs)
