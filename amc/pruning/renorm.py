@@ -31,6 +31,13 @@ def lines(x: Tensor) -> Tensor:
     return x[:, :, step // 2 :: step].clone() if step > 1 else x
 
 
+def _moments(x: Tensor) -> Moments:
+    """`torch.var_mean` takes twenty times as long on a CPU."""
+    axes = 0, *range(2, x.dim())
+    mean = x.mean(axes, keepdim=True)
+    return torch.stack([mean.flatten(), (x - mean).square_().mean(axes)])
+
+
 @contextmanager
 def watch(model: nn.Module, norms: Iterable[str], see: Callable[[str, Moments], None]) -> Iterator:
     """Call `see` with the moments of each named batch norm's input, before it runs."""
@@ -38,7 +45,7 @@ def watch(model: nn.Module, norms: Iterable[str], see: Callable[[str, Moments], 
     def hook(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0]
         if x.numel() >= MIN_VALUES * x.shape[1]:
-            see(name, torch.stack(torch.batch_norm_update_stats(lines(x), None, None, 0.0)))
+            see(name, _moments(lines(x)))
 
     hooks = [model.get_submodule(n).register_forward_pre_hook(partial(hook, n)) for n in norms]
     try:
