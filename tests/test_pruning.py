@@ -8,7 +8,8 @@ import pytest
 import torch
 from networks import conv_bn
 from oracle import fit_statistics
-from test_graph_topologies import PRUNED_THROUGH, Net, around, conv
+from pruners import forward, graph_of, pruner_for, relative_error
+from topologies import PRUNED_THROUGH, Net, around, conv
 from torch import nn
 from torch.nn import functional as F
 
@@ -18,10 +19,9 @@ from amc.pruning.distance import distance
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.folding import Folded
 from amc.pruning.moments import MAX_COLUMNS, Moments
-from amc.pruning.pruner import Pruner
 from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
 from amc.pruning.refit import refit
-from amc.pruning.statistics import calibrate
+from amc.pruning.renorm import watch
 from amc.pruning.tap import Tap
 
 
@@ -30,33 +30,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-def forward(model, batch):
-    return model(batch)
-
-
-def graph_of(model, inputs):
-    return trace(model.eval().requires_grad_(False), forward, inputs[:2])
-
-
-def pruner_for(model, inputs, max_columns=MAX_COLUMNS):
-    graph, batches = graph_of(model, inputs), inputs.split(8)
-    generator = torch.Generator().manual_seed(0)
-    found = calibrate(
-        model, graph.layers, forward, batches, len(batches), 2, generator, max_columns
-    )
-    orders = [rank_by_surgeon(model, group, found.values()) for group in graph.groups]
-    return Pruner(model, graph, found, orders)
-
-
 def calls_of(model, inputs):
     calls = []
     with Tap(model, graph_of(model, inputs).layers, lambda call: calls.append(call) or call.run()):
         model(inputs)
     return calls
-
-
-def relative_error(found, expected):
-    return float((found - expected).square().mean() / expected.var())
 
 
 CONVOLUTIONS = {
@@ -171,6 +149,30 @@ def test_a_wide_groups_losses_are_the_errors_of_its_prefixes():
         assert order.loss(width) == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize(("half", "copies"), [(5, 1), (6, 2), (19, 1)])
+def test_the_losses_hold_where_half_of_the_channels_are_read_more_often(half, copies):
+    def run(m, x):
+        x = m.a(x)
+        return m.z(torch.cat([x, *[x.chunk(2, 1)[1]] * copies], 1))
+
+    model = Net(run, a=conv(3, 2 * half), z=conv((2 + copies) * half, 4, 2))
+    graph, statistics = made_up_statistics(model, torch.randn(16, 3, 4, 4))
+    order = rank_by_surgeon(model, *graph.groups, statistics)
+
+    def error(kept):
+        return error_after_least_squares(model, statistics, kept)
+
+    everything = order.bundles.ravel()
+    for part in order.bundles:
+        assert part[-1] == min(part, key=lambda b: error(everything[everything != b]))
+    # One bundle of each part goes in a step, and their costs are added as if each went alone.
+    alone = [error(everything[everything != b]) for b in order.bundles[:, -1]]
+    assert order.losses[-1] == pytest.approx(sum(alone), rel=1e-6)
+    left = order.bundles[:, :2].ravel()
+    rises = [error(left[left != b]) - error(left) for b in order.bundles[:, 1]]
+    assert order.losses[1] == pytest.approx(sum(rises), rel=1e-6)
+
+
 def test_the_papers_ranking_is_by_outgoing_weights():
     model, group, statistics, _ = ranked_fork(10)
     sums = sum(layer.weight.abs().sum((0, 2, 3)) for layer in (model.y, model.z))
@@ -178,7 +180,8 @@ def test_the_papers_ranking_is_by_outgoing_weights():
     assert order.bundles[0].tolist() == group.producer.outputs[(-sums).argsort()].tolist()
 
 
-def test_the_refit_is_least_squares_with_an_intercept():
+def test_the_refit_is_least_squares_with_an_intercept(monkeypatch):
+    monkeypatch.setattr("amc.pruning.refit.RIDGE", 0)
     model = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 5))
     _, (statistics,) = made_up_statistics(model, torch.randn(16, 3))
     x = (torch.randn(100, 8) @ torch.randn(8, 8) + torch.randn(8)).double()
@@ -242,6 +245,16 @@ def test_a_layer_that_is_wholly_dead_can_be_pruned():
     model = around(nn.Sequential(conv(16, 16), nn.ReLU())).requires_grad_(False)
     model.b[0].bias.fill_(-100)
     torch.testing.assert_close(pruner_for(model, inputs).build([2, 2])(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("shape", [(70, 5), (3, 5, 23), (3, 5, 7, 6), (2, 5, 3, 4, 5)])
+def test_a_batch_norm_is_watched_with_its_inputs_moments(shape):
+    x, seen = torch.randn(shape) + 100, []
+    norm = getattr(nn, f"BatchNorm{max(len(shape) - 2, 1)}d")(5).eval()
+    with watch(norm, [""], lambda _, moments: seen.append(moments)):
+        norm(x)
+    variance, mean = torch.var_mean(x.double().transpose(0, 1).flatten(1), 1, correction=0)
+    torch.testing.assert_close(seen, [torch.stack([mean, variance]).float()])
 
 
 def evaluator_for(model, inputs):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from networks import conv_bn
 from oracle import fit_statistics
-from test_pruning import forward, pruner_for, relative_error
+from pruners import forward, pruner_for, relative_error
 from torch import nn
 
 from amc.pruning.sequential import refit_in_sequence

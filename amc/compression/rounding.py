@@ -65,7 +65,8 @@ def rounded(x: Tensor, rounding: Rounding, edges: Tensor | None = None) -> Tenso
 
 def mean_output(statistics: Statistics, weight: Tensor) -> Tensor:
     """What these weights add to each of the layer's outputs, on average."""
-    return (statistics.consumer.matrix(weight).sum(2) @ statistics.mean[..., None]).flatten()
+    matrix = statistics.consumer.matrix(weight)
+    return torch.einsum("gotc,gtc->go", matrix, statistics.row_means).flatten()
 
 
 class Feedback:
@@ -77,7 +78,7 @@ class Feedback:
     """
 
     def __init__(self, statistics: Statistics) -> None:
-        self.consumer, H = statistics.consumer, statistics.H
+        self.consumer, H = statistics.consumer, statistics.curvature
         # The inputs that vary most go first, while there are most columns left to stand in.
         self.order = H.diagonal(dim1=1, dim2=2).mean(0).argsort(descending=True, stable=True)
         backwards = self.order.flip(0)

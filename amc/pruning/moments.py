@@ -44,14 +44,17 @@ class Moments:
         else:
             self.products += shift * (moved + other.sum)
 
+    @property
+    def mean(self) -> Tensor:
+        return self.origin + self.sum / self.count
+
     def finish(self, centred: bool, shrinkage: float) -> tuple[Tensor, Tensor]:
         """The mean (groups, columns) and the covariance, its diagonal raised by `shrinkage`.
 
         The covariance is (groups, columns, columns), or only its diagonal, (groups, columns),
         above `max_columns`.
         """
-        offset = self.sum / self.count
-        mean = self.origin + offset
+        offset, mean = self.sum / self.count, self.mean
 
         def outer(row: Tensor) -> Tensor:
             return row.mT * row if self.full else row * row

@@ -41,6 +41,18 @@ class _Block:
     P: Tensor
     """(bundles, columns a bundle, bundles, columns a bundle)."""
 
+    @classmethod
+    def of(cls, columns: Ids, W: Tensor, P: Tensor) -> "_Block":
+        """From columns that are sorted by bundle. A layer may read some bundles more often than
+        others. Those get dummy columns, which have no weight and are independent of the rest."""
+        bundles, counts = np.unique(columns, return_counts=True)
+        real = np.arange(counts.max()) < counts[:, None]
+        if not real.all():
+            i = torch.from_numpy(np.flatnonzero(real))
+            W = W.new_zeros(real.size, W.shape[1]).index_copy_(0, i, W)
+            P = torch.eye(real.size, dtype=P.dtype).index_put_((i[:, None], i), P)
+        return cls(bundles, W.reshape(*real.shape, -1), P.view(*real.shape, *real.shape))
+
     def costs(self) -> NDArray[np.float64]:
         P = self.P.diagonal(dim1=0, dim2=2).movedim(-1, 0)
         if P.shape[1] == 1:
@@ -126,20 +138,19 @@ def _blocks(
     for s in statistics:
         columns = s.consumer.columns
         ours = np.isin(columns, group.bundles)
-        for g in np.flatnonzero(ours.any(1)):
-            H, G = s.H[g], s.G[g]
-            i = np.flatnonzero(ours[g])
+        if not ours.any():
+            continue
+        for g, (H, G, matrix) in enumerate(zip(s.curvature, s.G, _matrix(model, s), strict=True)):
+            if not len(i := np.flatnonzero(ours[g])):
+                continue
             i = i[columns[g, i].argsort(kind="stable")]
-            W = _matrix(model, s)[g][..., i].flatten(1)
+            W = matrix[..., i].flatten(1)
             W = torch.linalg.cholesky(G).mT @ W if G.dim() == 2 else G.sqrt()[:, None] * W
             W = W.reshape(-1, len(i)).mT
             if H.dim() == 1:
                 np.add.at(constant, columns[g, i], (W.square().sum(1) * H[i]).cpu().numpy())
                 continue
-            bundles = np.unique(columns[g, i])
-            shape = len(bundles), len(i) // len(bundles)
             P = torch.cholesky_inverse(torch.linalg.cholesky(H))[i][:, i]
             # The greedy loop is thousands of small steps, each of which would wait for a GPU.
-            W, P = W.reshape(*shape, -1).cpu(), P.view(*shape, *shape).cpu()
-            blocks.append(_Block(bundles, W, P))
+            blocks.append(_Block.of(columns[g, i], W.cpu(), P.cpu()))
     return blocks, constant

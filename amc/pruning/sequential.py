@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from amc.data import Forward
 from amc.graph import Layer
 from amc.pruning.pruner import Pruner, Widths
-from amc.pruning.refit import add_to_output
+from amc.pruning.refit import add_to_output, with_ridge
 from amc.pruning.renorm import MAX_GAIN
 from amc.pruning.statistics import DAMPING, MAX_COLUMNS
 from amc.pruning.tap import Call, Tap, pick
@@ -142,7 +142,8 @@ def _regress(model: nn.Module, call: Call, positions: Tensor, error: Tensor) -> 
         H = X.mT @ X
         floor = 1e-6 * H.diagonal().mean().clamp(min=1e-12)
         H.diagonal().mul_(1 + DAMPING + SHRINKAGE * len(H) / len(X)).add_(floor)
-        change = torch.cholesky_solve(X.mT @ error, torch.linalg.cholesky(H)).mT
+        L = torch.linalg.cholesky(with_ridge(H, weight.flatten(1)))
+        change = torch.cholesky_solve(X.mT @ error, L).mT
         weight += change.reshape(weight.shape)
         shift -= change @ mean
     add_to_output(model, call.layer, shift)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,51 @@ class Statistics:
     """The inputs' covariance, damped. See `Moments.finish`."""
     G: Tensor
     """How much the model's outputs depend on the layer's: the gradients' second moment."""
+    tap_means: Tensor | None = None
+    """Where taps count as rows: each one's own mean input, as (groups, taps, columns)."""
+    overlap: Tensor | None = None
+    """For such a convolution: how often two taps both read the input. See `Call.coverage`."""
+
+    def __post_init__(self) -> None:
+        # Journals of version 0.4.0 do not say what the taps cover, so no mean goes to the bias.
+        if self.consumer.layer.kind == "transposed" and self.overlap is None:
+            vars(self).update(H=self._with_mean(1), mean=torch.zeros_like(self.mean))
+
+    def tensors(self) -> list[Tensor]:
+        """The fields after `consumer`, for a journal."""
+        return [
+            x for x in (self.mean, self.H, self.G, self.tap_means, self.overlap) if x is not None
+        ]
+
+    @property
+    def row_means(self) -> Tensor:
+        """The mean input for each tap of `Consumer.matrix`, as (groups, taps or 1, columns)."""
+        return self.mean[:, None] if self.tap_means is None else self.tap_means
+
+    @property
+    def curvature(self) -> Tensor:
+        """H, plus the share of the mean that taps spread unevenly, so that no bias can take it."""
+        if self.overlap is None or not (covered := self.overlap.diagonal()).any():
+            return self.H
+        return self._with_mean(1 - float(covered.square().sum() / covered.sum()))
+
+    @cached_property
+    def patterns(self) -> tuple[Tensor, Tensor]:
+        """Eigenvalues and vectors of the covariance of which taps read the input, relative to how
+        often each does. They are the stripes and borders that a constant input leaves."""
+        assert self.overlap is not None
+        overlap = self.overlap.cpu().double()
+        covered = overlap.diagonal()
+        scale = torch.where(covered > 0, covered.rsqrt(), 0)[:, None]
+        values, vectors = torch.linalg.eigh((overlap - covered.outer(covered)) * scale * scale.mT)
+        return (values * (values > 1e-5)).to(self.H), (scale * vectors).to(self.H)
+
+    def _with_mean(self, share: float) -> Tensor:
+        squares = share * self.mean.square()
+        if self.H.dim() == 2:
+            return self.H + squares
+        outer = share * self.mean[:, :, None] * self.mean[:, None]
+        return self.H + outer + (DAMPING * squares).diag_embed()
 
 
 def consumers(model: nn.Module, layers: Iterable[Layer], max_columns: int) -> dict[Layer, Consumer]:
@@ -112,7 +157,7 @@ class Draws:
 
 
 Sums = dict[tuple[str, str], Moments]
-"""By a layer's weight, and "inputs" or "gradients"."""
+"""By a layer's weight, and "inputs", "gradients", "tap_means" or "overlap"."""
 
 
 class Calibration:
@@ -154,9 +199,7 @@ class Calibration:
         for layer, consumer in self.found.items():
             if not (x := self.sums.pop((layer.weight, "inputs"), Moments())).count:
                 continue
-            # A strided transposed convolution would lose a different mean at each position.
-            strided = layer.kind == "transposed" and layer.stride > 1
-            centred = (layer.bias is not None or layer.norm is not None) and not strided
+            centred = _takes_a_mean(layer)
             mean, H = x.finish(centred, DAMPING + SHRINKAGE * consumer.columns.shape[1] / x.count)
             if not H.isfinite().all():
                 raise AmcError(f"NaN or infinity reaches {layer.weight} on the calibration samples")
@@ -164,7 +207,15 @@ class Calibration:
                 _, G = gradients.finish(centred=False, shrinkage=0.3)
             else:  # No gradient reaches the outputs from here, so every row counts the same.
                 G = H.new_ones(layer.groups, len(layer.outputs) // layer.groups)
-            statistics[layer] = Statistics(consumer, mean * centred, H, G)
+            by_tap = {
+                name: self.sums.pop((layer.weight, name)).mean.view(shape)
+                for name, shape in (
+                    ("tap_means", (layer.groups, consumer.taps, -1)),
+                    ("overlap", (consumer.taps, -1)),
+                )
+                if (layer.weight, name) in self.sums
+            }
+            statistics[layer] = Statistics(consumer, mean * centred, H, G, **by_tap)
         return statistics
 
     def _visit(self, handle: Tensor, draws: Draws, call: Call) -> Tensor:
@@ -173,6 +224,8 @@ class Calibration:
         with torch.no_grad():
             rows = _input_rows(consumer, call, output, quota, draws)
             self.sums[call.layer.weight, "inputs"].add(consumer.by_group(rows))
+            for name, value in _by_tap(consumer, call, output).items():
+                self.sums[call.layer.weight, name].add(value.reshape(-1, 1, 1))
         if not torch.is_grad_enabled():
             return output
 
@@ -205,6 +258,21 @@ def calibrate(
     for step, batch in enumerate(batches):
         calibration.add(step, batch, Draws(generator))
     return calibration.finish()
+
+
+def _takes_a_mean(layer: Layer) -> bool:
+    return layer.bias is not None or layer.norm is not None
+
+
+def _by_tap(consumer: Consumer, call: Call, output: Tensor) -> dict[str, Tensor]:
+    """One call's `Statistics.tap_means` and `Statistics.overlap`, where the layer has them."""
+    if consumer.unfolded or not _takes_a_mean(call.layer):
+        return {}
+    if call.layer.kind == "linear":
+        means = call.rows(call.arguments["input"]).mean(0).view(-1, consumer.taps)
+        return {"tap_means": consumer.by_group(means.mT)}
+    means, overlap = call.coverage(output)
+    return {"tap_means": consumer.by_group(means.mT), "overlap": overlap}
 
 
 def _input_rows(consumer: Consumer, call: Call, output: Tensor, quota: int, draws: Draws) -> Tensor:

@@ -23,6 +23,7 @@ POOLS = {F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d, F.
 MEANS = {torch.mean, Tensor.mean}
 POOLS |= MEANS
 ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation")
+TRANSPOSED_ARGUMENTS = (*ARGUMENTS[:-1], "output_padding", "groups", "dilation")
 
 
 @dataclass
@@ -45,21 +46,54 @@ class Call:
         axes = self.arguments["weight"].dim() - 2
         return np.broadcast_to(self.arguments.get(name, default), axes).tolist()
 
+    @property
+    def reaches(self) -> list[int]:
+        """From the kernel's first tap to its last, along each axis."""
+        kernel = self.arguments["weight"].shape[2:]
+        return [d * (k - 1) for d, k in zip(self.per_axis("dilation", 1), kernel, strict=True)]
+
+    @property
+    def paddings(self) -> list[int]:
+        """Of both sides together, along each axis."""
+        if isinstance(padding := self.arguments.get("padding"), str):
+            return [reach * (padding == "same") for reach in self.reaches]
+        return [2 * side for side in self.per_axis("padding", 0)]
+
+    def coverage(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """What a convolution's taps read, on average over the positions of its output.
+
+        A tap reads zeros in the padding, and between the inputs of a transposed convolution. The
+        results are each tap's mean input, zeros included, as (channels, taps), and the share of
+        positions at which two taps both read the input, as (taps, taps).
+        """
+        x = self.arguments["input"]
+        means, overlap = x.mean(0), x.new_ones(1, 1)
+        strides, dilations = self.per_axis("stride", 1), self.per_axis("dilation", 1)
+        for axis, (reach, padding) in enumerate(zip(self.reaches, self.paddings, strict=True)):
+            offsets = np.arange(0, reach + 1, dilations[axis])[:, None] - padding // 2
+            size, length = x.shape[axis + 2], output.shape[axis + 2]
+            transposed = self.layer.kind == "transposed"
+            sparse, dense = (size, length) if transposed else (length, size)
+            places = offsets + strides[axis] * np.arange(sparse)
+            taps, steps = np.nonzero((places >= 0) & (places < dense))
+            places = places[taps, steps]
+            reads, writes = x.new_zeros(len(offsets), size), x.new_zeros(len(offsets), length)
+            reads[taps, steps if transposed else places] = 1
+            writes[taps, places if transposed else steps] = 1
+            means = means.movedim(1, -1) @ reads.mT / length
+            overlap = torch.kron(overlap, writes @ writes.mT / length)
+        return means.flatten(1), overlap
+
     def patches(self, x: Tensor, positions: Tensor) -> Tensor:
         """What a convolution reads of `x` for those rows of its output: (positions, columns)."""
-        kernel = self.arguments["weight"].shape[2:]
         strides, dilations = self.per_axis("stride", 1), self.per_axis("dilation", 1)
-        reaches = [d * (k - 1) for d, k in zip(dilations, kernel, strict=True)]
-        if isinstance(padding := self.arguments.get("padding"), str):
-            totals = [reach * (padding == "same") for reach in reaches]
-        else:
-            totals = [2 * side for side in self.per_axis("padding", 0)]
+        reaches, totals = self.reaches, self.paddings
         if any(totals):
             x = F.pad(x, [side for t in reversed(totals) for side in (t // 2, t - t // 2)])
         x = x.movedim(1, -1)
         for axis, reach in enumerate(reaches):
             x = x.unfold(axis + 1, reach + 1, strides[axis])[..., :: dilations[axis]]
-        index = np.unravel_index(positions.cpu().numpy(), x.shape[: len(kernel) + 1])
+        index = np.unravel_index(positions.cpu().numpy(), x.shape[: len(reaches) + 1])
         return x[index].flatten(1)
 
 
@@ -83,7 +117,8 @@ class Tap(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in OPERATORS:
-            arguments = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
+            names = TRANSPOSED_ARGUMENTS if func in TRANSPOSED else ARGUMENTS
+            arguments = dict(zip(names, args, strict=False)) | kwargs
             if layer := self.layers.get(id(arguments["weight"])):
                 unpooled = self._unpooled(arguments["input"])
                 return self.visit(Call(layer, lambda: func(*args, **kwargs), arguments, unpooled))
