@@ -83,7 +83,8 @@ sys.modules["amc"] = sys.modules["networks"] = None
 import numpy, onnxruntime, torch
 x, found, extras = numpy.load("x.npy"), {}, {"amc.preprocessing": ""}
 module = torch.export.load("new/model.pt2", extra_files=extras).module()
-found["model.pt2"] = [module(torch.tensor(x[:n])).tolist() for n in (1, 5)], *extras.values()
+outputs = [module(torch.tensor(x[:n])).tolist() for n in (1, 5)]
+found["model.pt2"] = outputs, extras["amc.preprocessing"]
 for name in ("model.onnx", "model.int8.onnx"):
     session = onnxruntime.InferenceSession("new/" + name)
     outputs = [session.run(["output"], {"input": x[:n]})[0].tolist() for n in (1, 5)]
