@@ -245,7 +245,9 @@ def test_npz_floats_are_inputs_and_foreign_labels_are_dropped(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": np.zeros(3)}, "it has images"),
+        ({"pictures": np.zeros(3)}, "it has pictures"),
+        ({"x_train": [0], "x_test": [0]}, "may be x_train or x_test"),
+        ({"x": np.zeros((2, 1, 200_000), np.uint8)}, "so thin"),
         ({"x": np.zeros((2, 3, 32, 32), np.uint8)}, r"\(N, H, W, C\)"),
         ({"x": np.zeros((2, 32, 32, 3), np.int64)}, "not int64"),
         ({"x": np.zeros((2, 32, 32, 3))}, r"must be \(3, 32, 32\)"),

@@ -6,9 +6,13 @@ import math
 import pytest
 import torch
 from networks import classifier
+from PIL import Image
 from torch import nn
+from torchvision import models
 
 import amc
+from amc.envs.adapters import rebuild, resolve
+from amc.errors import AmcError
 from amc.graph import bounds, tracing
 
 
@@ -127,3 +131,32 @@ def test_a_layer_past_the_limit_can_be_left_alone(net, images, monkeypatch):
         prune(net, images)
     graph = tracing.trace(net, lambda model, x: model(x), images[:2], leave_alone=["2"])
     assert [group.channels for group in graph.groups] == [16, 16]
+
+
+def test_every_torchvision_weights_enum_gives_a_classifier_or_says_why():
+    refused = {}
+    for name in models.list_models(models) + models.list_models(models.segmentation):
+        for weights in models.get_model_weights(name):
+            try:
+                adapter = resolve(f"torchvision:{name}.{weights.name}")
+            except AmcError as error:
+                refused[str(weights)] = str(error)
+            else:
+                assert adapter.num_classes == len(weights.meta["categories"])
+                saved = adapter.preprocessing
+                assert rebuild(adapter.source, saved, False).preprocessing == saved
+    assert list(refused) == ["VGG16_Weights.IMAGENET1K_FEATURES"]
+    assert "no trained classifier" in refused["VGG16_Weights.IMAGENET1K_FEATURES"]
+
+
+def test_a_segmenter_sees_the_whole_image_unless_its_run_cropped(tmp_path):
+    image = Image.effect_mandelbrot((90, 30), (-2, -1, 1, 1), 50).convert("RGB")
+    image.save(tmp_path / "wide.png")
+    adapter = resolve("torchvision:lraspp_mobilenet_v3_large")
+    preset = models.get_model_weights("lraspp_mobilenet_v3_large").DEFAULT.transforms()
+    square = image.resize((520, 520), Image.Resampling.BILINEAR)
+    assert torch.equal(adapter.samples(tmp_path).batch()[0], preset(square))
+    cropped = rebuild(adapter.source, adapter.preprocessing | {"crop_mode": "center"}, False)
+    assert torch.equal(cropped.samples(tmp_path).batch()[0], preset(image)[..., 520:1040])
+    with pytest.raises(AmcError, match="not valid"):
+        rebuild(adapter.source, adapter.preprocessing | {"crop_pct": 1e-9}, False)

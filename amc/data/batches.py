@@ -36,7 +36,9 @@ def as_tensors(batch: Batch) -> Batch:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+            # torch takes neither long doubles nor another machine's byte order.
+            dtype = np.float32 if leaf.dtype.kind == "f" else leaf.dtype.newbyteorder("=")
+            leaf = torch.from_numpy(np.require(leaf, dtype, requirements=["C", "W"]))
         if isinstance(leaf, Tensor) and leaf.is_floating_point():
             return leaf.detach().float()
         return leaf

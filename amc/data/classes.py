@@ -1,4 +1,4 @@
-"""Which of the model's classes each folder stands for, and whether labels can be believed."""
+"""Which of the model's classes each name stands for, and whether labels can be believed."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,20 +11,35 @@ import numpy as np
 IMAGENET_CLASSES = 1000
 UNLIKELY = 1e-4
 CONSTANT_MISSES = 20
+ASKED = 64
+"""Samples that the model is shown where the order of the names is in doubt."""
 
 composed = partial(normalize, "NFC")
 """macOS may spell é in a file's name as e and an accent."""
 
-Answers = Callable[[list[int]], list[tuple[int, int]]]
-"""For some images of the folders at these indices: the folder, and the model's top class."""
+Classify = Callable[[np.ndarray], list[int]]
+"""The model's top class for the samples at these indices."""
 
 
-def number_folders(
-    folders: list[str], training: list[str], outputs: int | None, answers: Answers
-) -> list[int] | str:
-    """The class of each folder, or the reason why that cannot be known.
+def number_labels(
+    labels: Sequence[str], every: Sequence[str], outputs: int | None, classify: Classify
+) -> np.ndarray | str:
+    """As `number_classes`, from each sample's name. `every` may have names that they lack."""
+    found, homes = np.unique([composed(label) for label in labels], return_inverse=True)
+    return number_classes(found.tolist(), homes, list(set(map(composed, every))), outputs, classify)
 
-    `training` are the folders of train/, where these are those of a val/ beside it.
+
+def number_classes(
+    found: list[str],
+    homes: np.ndarray,
+    training: list[str],
+    outputs: int | None,
+    classify: Classify,
+) -> np.ndarray | str:
+    """The class of each sample, or the reason why that cannot be known.
+
+    Sample `i` has the name `found[homes[i]]`. `training` are the names in the training data, such
+    as the folders of train/, where those found are of a val/ beside it.
     """
     if outputs is None:
         return "the model is not a classifier"
@@ -32,28 +47,30 @@ def number_folders(
         from timm.data import ImageNetInfo
 
         index = {name: i for i, name in enumerate(ImageNetInfo().label_names())}
-        if stranger := next((name for name in folders if name not in index), None):
+        if stranger := next((name for name in found if name not in index), None):
             return f"the model has ImageNet's 1,000 outputs, and {stranger} is none of their ids"
-        return [index[name] for name in folders]
-    names = training if len(training) == outputs else folders
+        return np.array([index[name] for name in found], np.int64)[homes]
+    names = training if len(training) == outputs else found
     if len(names) != outputs:
         return f"there are {len(names)} of them, and the model has {outputs} classes"
     known = set(map(composed, names))
-    if stranger := next((name for name in folders if composed(name) not in known), None):
+    if stranger := next((name for name in found if composed(name) not in known), None):
         return f"{stranger} is none of the classes in the training folder beside it"
 
     orders = [sorted(names), sorted(names, key=composed)]
     orders += [sorted(names, key=int)] if all(name.isdecimal() for name in names) else []
     indices = [{composed(name): i for i, name in enumerate(order)} for order in orders]
-    numberings = sorted({tuple(index[composed(name)] for name in folders) for index in indices})
+    numberings = sorted({tuple(index[composed(name)] for name in found) for index in indices})
     if len(numberings) == 1:
-        return list(numberings[0])
+        return np.array(numberings[0], np.int64)[homes]
     # Training scripts differ here, and only the model knows which order it learned.
-    found = answers(np.flatnonzero(np.ptp(numberings, axis=0)).tolist())
-    hits = {each: sum(each[folder] == answer for folder, answer in found) for each in numberings}
+    rows = np.flatnonzero(np.ptp(numberings, axis=0)[homes])
+    rows = rows[:: len(rows) // ASKED + 1]
+    answers = classify(rows)
+    hits = {each: int((np.array(each)[homes[rows]] == answers).sum()) for each in numberings}
     best, second, *_ = sorted(hits, key=hits.__getitem__, reverse=True)
     if hits[best] >= 2 * hits[second] + 4:
-        return list(best)
+        return np.array(best, np.int64)[homes]
     return (
         "their names sort in more than one way, and the model's answers fit none; "
         "start them with numbers, padded with zeros"

@@ -1,15 +1,20 @@
 """Image files: their pixels as a viewer shows them, and which of them cannot be read."""
 
+import math
 import os
+import random
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from amc.data.depth import FULL_DEPTH, is_deep, needed_depth, to_8_bits
 from amc.data.skipping import BadImage, refuse_mostly_bad, skipped_note
 
+EXTENSIONS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+TEST_SPLITS = ("val", "valid", "validation", "test")
+SPLITS = ("train", *TEST_SPLITS)
 MAX_PIXELS = 178_956_970
 """Pillow's own limit by default, which other libraries like to lift."""
 CHECKED_FILES, CHECKED_PIXELS = 5000, 500_000_000
@@ -19,10 +24,10 @@ SPOT_CHECKS = 100
 InputSize = Sequence[int] | None
 
 
-def read_image(path: str, mode: str, input_size: InputSize) -> Image.Image:
-    """An image file, upright and in that mode."""
+def read_image(path: str, mode: str, input_size: InputSize, depth: int = FULL_DEPTH) -> Image.Image:
+    """An image file, upright and in that mode. `depth` is the bits that 16-bit images use."""
     with _opened(path, input_size) as image:
-        return _decoded(image, mode)
+        return _decoded(image, mode, depth)
 
 
 def flattened(image: Image.Image, mode: str) -> Image.Image:
@@ -35,22 +40,50 @@ def flattened(image: Image.Image, mode: str) -> Image.Image:
 
 def find_bad(paths: Sequence[str], mode: str, input_size: InputSize) -> tuple[set[str], list[str]]:
     """The bad files that can be found within seconds, and a note of them. Most must be good."""
-    tried = paths
-    if len(paths) > CHECKED_FILES:  # the first are traced, and stand in for others
-        spread = paths[:: max(len(paths) // SPOT_CHECKS, 1)]
-        tried = list(dict.fromkeys([*paths[: SPOT_CHECKS // 10], *spread]))
-    faults, pixels = {}, 0
+    tried, faults, pixels = _spot_checked(paths), {}, 0
     for path in sorted(tried, key=_bytes):  # a file that was cut short is among the smallest
         try:
             with _opened(path, input_size) as image:
                 if (pixels := pixels + image.width * image.height) <= CHECKED_PIXELS:
                     image.draft(None, (1, 1))  # a JPEG is read to its end, but at 1/8 of its size
-                    _decoded(image, mode)
+                    _decoded(image, mode, FULL_DEPTH)
         except BadImage as bad:
             faults[path] = str(bad)
     named = sorted(faults.values())
     refuse_mostly_bad(named, len(tried))
     return set(faults), [skipped_note(named, len(named), len(paths))] if named else []
+
+
+def bit_depth(paths: Sequence[str]) -> int | None:
+    """The bits that the 16-bit images among these use, as far as seconds suffice to tell."""
+    tried = _spot_checked([p for p in paths if p.lower().endswith((".png", ".tif", ".tiff"))])
+    depth, pixels = 0, 0
+    # The order is scattered, so that the pixels that there is time for come from every class.
+    for path in random.Random(0).sample(tried, len(tried)):
+        with suppress(BadImage), _opened(path, None) as image:  # `find_bad` names those
+            if is_deep(image):
+                depth, pixels = max(depth, needed_depth(image)), pixels + math.prod(image.size)
+        if depth == FULL_DEPTH or pixels > CHECKED_PIXELS:
+            break
+    return depth or None
+
+
+def oversize(width: int, height: int, input_size: InputSize) -> str | None:
+    """How an image of this size is too large to prepare, if it is."""
+    limit = f"over the limit of {MAX_PIXELS:,} pixels"
+    if width * height > MAX_PIXELS:
+        return f"{width}×{height} is {limit}"
+    if input_size and (max(input_size[1:]) / min(width, height)) ** 2 * width * height > MAX_PIXELS:
+        return f"{width}×{height} is so thin that resizing would take it {limit}"
+    return None
+
+
+def _spot_checked(paths: Sequence[str]) -> Sequence[str]:
+    if len(paths) <= CHECKED_FILES:
+        return paths
+    spread = paths[:: max(len(paths) // SPOT_CHECKS, 1)]
+    # The first are traced, and stand in for others.
+    return list(dict.fromkeys([*paths[: SPOT_CHECKS // 10], *spread]))
 
 
 @contextmanager
@@ -68,19 +101,16 @@ def _opened(path: str, input_size: InputSize) -> Iterator[Image.Image]:
 
 
 def _check_header(image: Image.Image, input_size: InputSize) -> None:
-    (width, height), limit = image.size, f"over the limit of {MAX_PIXELS:,} pixels"
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"{width}×{height} is {limit}")
-    if input_size and (max(input_size[1:]) / min(image.size)) ** 2 * width * height > MAX_PIXELS:
-        raise ValueError(f"{width}×{height} is so thin that resizing would take it {limit}")
+    if fault := oversize(*image.size, input_size):
+        raise ValueError(fault)
     if image.mode in ("I", "F"):
         raise ValueError("32-bit pixels have no known range")
 
 
-def _decoded(image: Image.Image, mode: str) -> Image.Image:
+def _decoded(image: Image.Image, mode: str, depth: int) -> Image.Image:
+    if is_deep(image):
+        image = to_8_bits(image, depth)
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip these at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return flattened(image, mode)
 
 

@@ -1,24 +1,23 @@
-"""Folders of images, and the labels that their subfolders can be trusted to give."""
+"""Folders of images, and the labels that their subfolders or a table can be trusted to give."""
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from amc.data.batches import Batch
-from amc.data.classes import composed, number_folders
-from amc.data.files import find_bad, read_image
+from amc.data.classes import composed, number_classes
+from amc.data.depth import FULL_DEPTH
+from amc.data.files import EXTENSIONS, SPLITS, TEST_SPLITS, bit_depth, find_bad, read_image
 from amc.data.images import Preprocessing
+from amc.data.labels import find_labels
 from amc.data.samples import Samples
 from amc.errors import AmcError
 
-EXTENSIONS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 HIDDEN = (".", "__MACOSX", "@eaDir")
-TEST_SPLITS = ("val", "valid", "validation", "test")
 ANNOTATIONS = ("masks", "labels", "annotations")
-ASKED = 64
-"""Images that the model is shown where the order of the folders is in doubt."""
 
 CountClasses = Callable[[Batch], int | None]
 """How many classes the model tells apart, given a batch to try; None if it is no classifier."""
@@ -57,30 +56,51 @@ def from_folder(
     notes += skipped
     loose, *members = groups = [[path for path in group if path not in bad] for group in groups]
     paths = [path for group in groups for path in group]
+    if (depth := _depth(root, paths)) < FULL_DEPTH:
+        notes.append(f"The 16-bit images in {root} use {depth} bits: {2**depth - 1:,} is white.")
 
     def samples(labels: np.ndarray | None) -> Samples:
         return preprocessing.samples(
-            lambda i: read_image(paths[i], *how), len(paths), labels, notes
+            lambda i: read_image(paths[i], *how, depth), len(paths), labels, notes
         )
 
-    if not any(members):
-        return samples(None)
-    homes = np.repeat(range(len(folders)), [len(images) for images in members])
     trial = samples(np.zeros(len(paths), np.int64))
+    outputs = cache(lambda: count_classes(trial[:2].batch()))
 
-    def answers(chosen: list[int]) -> list[tuple[int, int]]:
-        rows = np.flatnonzero(np.isin(homes, chosen))
-        rows = rows[:: len(rows) // ASKED + 1]
-        return list(zip(homes[rows].tolist(), classify(trial[rows]), strict=True))
+    def answers(rows: np.ndarray) -> list[int]:
+        return classify(trial[rows])
 
-    classes: list[int] | str = "some lie outside them"
+    by_folder: np.ndarray | str | None = "some lie outside them" if any(members) else None
     if not loose:
-        outputs = count_classes(trial[:2].batch())
-        classes = number_folders(folders, _training_folders(root), outputs, answers)
-    if isinstance(classes, str):
-        notes.append(f"The folders in {root} do not label the images: {classes}.")
+        homes = np.repeat(range(len(folders)), [len(images) for images in members])
+        by_folder = number_classes(folders, homes, _training_folders(root), outputs(), answers)
+    try:
+        if table := find_labels(root, paths):
+            targets = table.targets(outputs(), answers)
+            if not isinstance(by_folder, np.ndarray):
+                notes.append(f"The images are labelled by {table}.")
+                return samples(targets)
+            if not np.array_equal(targets, by_folder):
+                raise AmcError(f"the class folders label the images, and differ from {table}")
+    except AmcError as error:  # A run needs no labels.
+        notes.append(f"A table of labels is not used: {error}.")
+    if isinstance(by_folder, str):
+        notes.append(f"The folders in {root} do not label the images: {by_folder}.")
         return samples(None)
-    return samples(np.array(classes)[homes])
+    return samples(by_folder)
+
+
+def _depth(root: Path, paths: list[str]) -> int:
+    """The bits that 16-bit images use, in these and in the data set's other splits."""
+    if (depth := bit_depth(paths) or FULL_DEPTH) == FULL_DEPTH:
+        return depth
+    root = Path(os.path.abspath(root))  # noqa: PTH100 - a link keeps its own name
+    for split in (folder for folder in (root, *root.parents[:1]) if folder.name.lower() in SPLITS):
+        for name in _list(split.parent)[0]:
+            other = split.with_name(name) / root.relative_to(split)
+            if name.lower() in SPLITS and other != root and other.is_dir():
+                depth = max(depth, bit_depth(walk(other, set())) or depth)
+    return depth
 
 
 def _split(names: list[str], test: bool) -> str | None:

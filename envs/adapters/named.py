@@ -14,7 +14,7 @@ from amc.data import Batch
 from amc.data.seeding import seeded
 from amc.envs.adapters.base import Adapter, Build
 from amc.envs.adapters.builtin import BUILTINS
-from amc.envs.adapters.options import Size, Statistic, set_preprocessing
+from amc.envs.adapters.options import Size, Statistic, restore_cropping, set_preprocessing
 from amc.envs.adapters.weights import Weights
 from amc.errors import AmcError, first_line
 
@@ -139,7 +139,10 @@ class TorchvisionAdapter(NamedAdapter):
             raise _unknown(f"torchvision:{name}", [f"torchvision:{self.name}.{t}" for t in choices])
         self._published = choices[tag]
         self.model = f"torchvision:{self.name}.{self._published.name}"
-        self.num_classes, self.published = len(self._published.meta["categories"]), True
+        # Weights that name no classes hold only a backbone, and no trained classifier.
+        categories = self._published.meta["categories"]
+        self.num_classes = len(categories or choices["DEFAULT"].meta["categories"])
+        self.published = bool(categories)
         self._segments = self.name in models.list_models(models.segmentation)
         self.aux = self.name.startswith(("inception", "fcn", "deeplab"))
 
@@ -150,6 +153,16 @@ class TorchvisionAdapter(NamedAdapter):
         # Rounded down, so that floor(crop / crop_pct) cannot fall a pixel short of `resize`.
         self.crop_pct = math.floor(10_000 * crop / resize) / 10_000
         self.interpolation = preset.interpolation.value
+        if self._segments:  # torchvision keeps the whole image, and a batch needs one size.
+            self.crop_mode = "squash"
+
+    def use(self, weights: Weights | None) -> None:
+        if weights is None and not self.published:
+            raise AmcError(
+                f"{self.model} has trained features but no trained classifier: "
+                f"use torchvision:{self.name}, or give --weights that you fine-tuned from it"
+            )
+        super().use(weights)
 
     def _create(self, num_classes: int, pretrained: bool) -> nn.Module:
         from torchvision import models
@@ -210,6 +223,7 @@ def rebuild(
     adapter = _look_up(name)
     given = preprocessing or {}
     set_preprocessing(adapter, given.get("input_size"), given.get("mean"), given.get("std"))
+    restore_cropping(adapter, given)
     if pretrained:
         if weights is None and not source.get("pretrained", True):
             raise AmcError(f"this run is of {name} with your own weights: give --weights")

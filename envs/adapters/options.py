@@ -1,10 +1,11 @@
 """Apply and check `--input-size`, `--mean` and `--std`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from amc.envs.adapters.base import Adapter
 from amc.errors import AmcError
@@ -13,6 +14,8 @@ Size = int | Sequence[int] | None
 Statistic = float | Sequence[float] | None
 
 MAX_INPUT_VALUES = 2**24
+_CROPPING = ("crop_pct", "crop_mode", "interpolation")
+_CROP_MODES = ("center", "squash", "border")
 
 
 def set_preprocessing(adapter: Adapter, input_size: Size, mean: Statistic, std: Statistic) -> None:
@@ -27,6 +30,17 @@ def set_preprocessing(adapter: Adapter, input_size: Size, mean: Statistic, std: 
         raise AmcError(f"std must be above 0, not {adapter.std}")
     if adapter.mean and max(adapter.mean) > 1:
         raise AmcError(f"mean and std are for pixels from 0 to 1: divide {adapter.mean} by 255")
+
+
+def restore_cropping(adapter: Adapter, saved: Mapping[str, Any]) -> None:
+    """Resize and crop as a checkpoint records, whatever the model's default has become."""
+    pct, mode, interpolation = (saved.get(key, getattr(adapter, key)) for key in _CROPPING)
+    valid = isinstance(pct, int | float) and 0.1 <= pct <= 10 and mode in _CROP_MODES
+    if not valid or interpolation not in [each.name.lower() for each in Image.Resampling]:
+        raise AmcError(
+            f"the checkpoint's resize and crop are not valid: {pct!r}, {mode!r}, {interpolation!r}"
+        )
+    adapter.crop_pct, adapter.crop_mode, adapter.interpolation = pct, mode, interpolation
 
 
 def _values(given: Any) -> list[Any]:
