@@ -81,6 +81,8 @@ def test_numbers_in_a_table_keep_their_values(table, classes, expected, tmp_path
         ("file,label\na.png,0\nb.png,3", "the model has 3 classes"),
         ("file,label\na.png,0,5\nb.png,1,5", "more cells than the header"),
         ("file;label\na.png;1,234\nb.png;2", "decimals or thousands"),
+        ("file,label\na.png,0\nb.png,#N/A\nc.png,1", "no label for 1 of 2 images"),
+        ("file,age\na.png,0.5\nb.png,12 y", "'12 y' in column age"),
         ("file,label\nx.png,0", "no column"),
         ("file\na.png\nb.png", "no column of labels"),
         ("", "no column"),

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,8 @@ _LABEL_TITLES = (
 """The first that any column has wins."""
 _OTHER_TITLES = ("width", "height", "split", "set", "fold", "index", "unnamed0")
 _NUMBER, _INTEGER = re.compile(rf"[-+]?{NUMBER}"), re.compile(r"[-+]?\d{1,18}")
+_MISSING = re.compile(r"|nan|n/a|#n/a|#[\w/]+[!?]", re.IGNORECASE)
+"""An empty cell, or what pandas and spreadsheets write for one that has no value."""
 
 Parts = tuple[str, ...]
 
@@ -60,6 +63,9 @@ class Labels:
             return numbered
         if whole and (outputs is None or all(0 <= int(cell) < outputs for cell in cells)):
             return np.array(list(map(int, cells)), np.int64)
+        if not numeric and any(map(_NUMBER.fullmatch, cells)):
+            text = next(cell for cell in cells if not _NUMBER.fullmatch(cell))
+            raise AmcError(f"{text!r} in {self} is not a plain number, such as -1234.5")
         raise AmcError(f"the values in {self} are not the model's classes: {numbered}")
 
 
@@ -114,11 +120,13 @@ def _files(folder: Path) -> list[Path]:
 
 def _read(source: Path, root: Path, paths: Sequence[str]) -> Labels | None:
     """None if the table is not about these images."""
-    images = _Images(root, paths)
+    find = cache(_Images(root, paths).find)
+    tables = [table for table in read_tables(source) if table]
+    parted = [table for table in tables if len(table[0][1]) > 1]
     columns = [
-        (table, column, [images.find(cells[column]) for _, cells in table])
-        for table in read_tables(source)
-        for column in range(len(table[0][1]) if table else 0)
+        (table, column, [find(cells[column]) for _, cells in table])
+        for table in parted or tables[:1]
+        for column in range(len(table[0][1]))
     ]
 
     def likelihood(choice: tuple[Table, int, list[tuple[int, int] | None]]) -> tuple[int, ...]:
@@ -142,7 +150,8 @@ def _read(source: Path, root: Path, paths: Sequence[str]) -> Labels | None:
         if image in rows and rows[image][0] == depth and rows[image][1] != values:
             raise AmcError(f"{source}, line {line} gives {cells[file_column]} a second label")
         rows.setdefault(image, (depth, values))
-    if missing := [path for i, path in enumerate(paths) if i not in rows or not all(rows[i][1])]:
+    rows = {i: row for i, row in rows.items() if not any(map(_MISSING.fullmatch, row[1]))}
+    if missing := [path for i, path in enumerate(paths) if i not in rows]:
         raise AmcError(
             f"{source} has no label for {len(missing):,} of {len(paths):,} images, "
             f"such as {missing[0]}"
@@ -150,7 +159,7 @@ def _read(source: Path, root: Path, paths: Sequence[str]) -> Labels | None:
     _check_folder(source, root, Path(os.path.abspath(paths[0])), rows[0][0])  # noqa: PTH100
     first, extension = min(titles), any(_is_image(cells[file_column]) for _, cells in table)
     listed = [c for _, c in table[start:] if _is_image(c[file_column]) or not extension]
-    every = [cells[first] for cells in listed if cells[first]]
+    every = [cells[first] for cells in listed if not _MISSING.fullmatch(cells[first])]
     return Labels(source, list(titles.values()), [rows[i][1] for i in range(len(paths))], every)
 
 
@@ -218,12 +227,15 @@ class _Images:
         end = next((parts[i:] for i in range(len(parts)) if parts[i:] in self._by_end), ())
         if (index := self._by_end.get(end)) is None:
             return None
-        splits = [set(path[-4:-1]) & set(SPLITS) for path in (parts, self._paths[index])]
-        return None if all(splits) and not splits[0] & splits[1] else (index, len(end))
+        if splits := [part for part in parts[-4:-1] if part in SPLITS]:
+            own = [part for part in self._paths[index][-4:-1] if part in SPLITS]
+            if own and own[-1] != splits[-1]:
+                return None
+        return index, len(end)
 
 
 def _parts(path: str) -> Parts:
-    return tuple(filter(None, re.split(r"[/\\]", composed(path).lower())))
+    return tuple(filter(None, composed(path).lower().replace("\\", "/").split("/")))
 
 
 def _word(title: str) -> str:
