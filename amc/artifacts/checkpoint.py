@@ -15,7 +15,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
-from amc.artifacts.changes import Changes, apply, compare, first_difference, weights_hash
+from amc.artifacts.changes import Changes, apply, compare, first_difference, misfits, weights_hash
 from amc.artifacts.folder import MANIFEST, UNFINISHED, best_so_far
 from amc.errors import AmcError
 
@@ -44,6 +44,15 @@ class Checkpoint:
             found["input_size"] = [found["input_size"][0], *self.resolution["original"]]
         return found
 
+    def was_pruned_from(self, model: nn.Module) -> bool:
+        """Whether `model` has the original's weights, whatever its calls have left on it."""
+        choices = [self.changes.transient, ()] if self.changes.transient else [()]
+        return any(weights_hash(model, without) == self.original_sha256 for without in choices)
+
+    def fits(self, architecture: nn.Module) -> bool:
+        """Whether its tensors have the names and shapes of the original's."""
+        return not misfits(architecture, self.changes, self.tensors)
+
     def restore(self, architecture: nn.Module) -> nn.Module:
         """The pruned model, made from a copy of the unpruned `architecture`."""
         return apply(architecture, self.changes, self.tensors)
@@ -68,7 +77,7 @@ def write_checkpoint(
         "source": stored_source(source),
         "preprocessing": preprocessing,
         "resolution": resolution,
-        "original_sha256": weights_hash(original),
+        "original_sha256": weights_hash(original, changes.transient),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "weights_bytes": len(weights),
         "kept": kept,

@@ -10,6 +10,7 @@ from torch import nn
 from amc.compression.coding import MAX_DIMENSIONS
 from amc.compression.streams import Reader, number, require, stream
 from amc.errors import AmcError
+from amc.graph.transient import RESETS
 
 MAX_BYTES = 2**22
 MAX_TENSORS = 2**16
@@ -53,6 +54,8 @@ def read_header(reader: Reader) -> dict[str, Any]:
     }
     for key, is_valid in schema.items():
         require(key in header and is_valid(header[key]), f"the header has no valid {key!r}")
+    resets = _dict(_is_text, lambda value: value in RESETS)
+    require(resets(header.get("transient", {})), "the header has no valid 'transient'")
     names, tied = set(header["tensors"]), header["tied"]
     unique = len(names) == len(header["tensors"]) and names.isdisjoint(tied)
     require(unique, "the header names a tensor twice")

@@ -39,8 +39,8 @@ def pack(
 
     Give `original_sha256` if `original` does not hold the weights that `model` came from.
     """
-    identity = bytes.fromhex(original_sha256 or weights_hash(original))
     changes, tensors = compare(original, model)
+    identity = bytes.fromhex(original_sha256 or weights_hash(original, changes.transient))
     header = {
         "source": stored_source(source),
         "preprocessing": preprocessing,
@@ -48,6 +48,8 @@ def pack(
         "tensors": list(tensors),
         **asdict(changes),
     }
+    if not changes.transient:
+        del header["transient"]  # every byte counts
     try:
         records = [encode(tensors.pop(name)) for name in list(tensors)]
         body = b"".join([identity, write_header(header), *records])

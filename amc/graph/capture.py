@@ -19,6 +19,7 @@ from amc.data.seeding import seeded
 from amc.errors import AmcError, first_line
 from amc.graph.fakes import SYMBOLS, Fakes
 from amc.graph.slicing import copy_with, named_tensors
+from amc.graph.transient import note_transient, transient
 from amc.quiet import quietly
 
 UNKNOWN = -1
@@ -104,13 +105,21 @@ class Program:
 @quietly()
 @torch.inference_mode(False)
 def capture(model: nn.Module, forward: Forward, batch: Any, training: bool) -> Program:
-    """Trace `forward(model, batch)` on a copy of the model. No layer is computed."""
+    """Trace `forward(model, batch)` on a copy of the model. No layer is computed.
+
+    Of a model with transient state, the second call is traced: its caches then hit at any widths.
+    """
     fakes = Fakes()
     twin = copy_with(model, lambda _, tensor: fakes.like(tensor)).train(training)
     batch = tree_map_only(Tensor, fakes.like, batch)
     recorder = _Recorder(program := Program(training), twin, fakes)
+    note_transient(twin, {})  # so that the first call's state stays
     try:
         with seeded(0), fakes.running(), recorder:  # a `forward` may call `random`
+            if transient(model):
+                known = dict(recorder.known)
+                forward(twin, batch)
+                recorder.known, program.ops = known, []
             outputs = forward(twin, batch)
     except Exception as error:  # the model has no one error type; `Program.check` reports it
         program.error, program.failed_in = error, recorder.raised_in.get(id(error), "")

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from amc.artifacts.checkpoint import Checkpoint
 from amc.blame import users_code
 from amc.copying import clone
 from amc.data.seeding import seeded
@@ -16,9 +17,11 @@ from amc.envs.adapters.base import Adapter, Build
 from amc.envs.adapters.files import import_object
 from amc.envs.adapters.named import NamedAdapter, by_name
 from amc.envs.adapters.options import Size, Statistic, set_preprocessing
+from amc.envs.adapters.plain import fold_parametrizations, remove_profiler
 from amc.envs.adapters.weights import Weights
 from amc.errors import AmcError
 from amc.graph.slicing import named_tensors
+from amc.graph.transient import NOTE, stateless, transient, with_history
 from amc.settings import names_code
 
 
@@ -42,7 +45,8 @@ def resolve(
 ) -> Adapter:
     """The adapter for a name, "file.py:name", a module or an adapter, which is left unchanged.
 
-    Its `build` returns a float32 copy, free of DataParallel and torch.compile wrappers.
+    Its `build` returns a float32 copy, free of DataParallel and torch.compile wrappers, of thop's
+    counters, and of parametrizations. Its `forward` leaves no transient state on the model.
     """
     unchanged = all(option is None for option in (weights, input_size, mean, std))
     if isinstance(model, Adapter) and model.source and unchanged:
@@ -62,7 +66,28 @@ def resolve(
     if isinstance(adapter.leave_alone, str):
         adapter.leave_alone = (adapter.leave_alone,)
     vars(adapter)["build"] = partial(_build, adapter.build, loaded, adapter.name)
+    vars(adapter)["forward"] = stateless(adapter.forward)
     return adapter
+
+
+def as_given(adapter: Adapter) -> Adapter:
+    """The same adapter, but its model keeps its parametrizations and thop's counters.
+
+    Runs that version 0.4.0 wrote are of that model.
+    """
+    if isinstance(build := adapter.build, partial) and build.func is _build:
+        adapter = copy.copy(adapter)
+        vars(adapter)["build"] = partial(build, plain=False)
+    return adapter
+
+
+def build_for(adapter: Adapter, checkpoint: Checkpoint) -> tuple[Adapter, nn.Module]:
+    """The unpruned model in the form that the checkpoint is of, and the adapter that builds it."""
+    model, other = adapter.build(), as_given(adapter)
+    if other is adapter or checkpoint.fits(model):
+        return adapter, model
+    unchanged = other.build()
+    return (other, unchanged) if checkpoint.fits(unchanged) else (adapter, model)
 
 
 def _from_file(spec: str) -> Adapter:
@@ -86,7 +111,7 @@ def _from_object(model: Any, what: str) -> Adapter:
     raise AmcError(f"{what} must give an nn.Module or an amc.Adapter, not {found}")
 
 
-def _build(build: Build, weights: Weights | None, name: str) -> nn.Module:
+def _build(build: Build, weights: Weights | None, name: str, plain: bool = True) -> nn.Module:
     with seeded(0), torch.enable_grad(), users_code(f"building {name}"):
         built = build()
         if not isinstance(built, nn.Module):
@@ -98,8 +123,17 @@ def _build(build: Build, weights: Weights | None, name: str) -> nn.Module:
                 raise AmcError(f"{key} has no values yet: run or load {name} before passing it")
         model = clone(_inner(built)).float()
     _unwrap_children(model)
+    if plain:
+        remove_profiler(model)
     if weights is not None:
         weights.load_into(model)
+    if plain:
+        with seeded(0), users_code(f"computing the weights of {name}"):
+            fold_parametrizations(model)
+    # The copy has lost the autograd history, which is the only sign of some activations.
+    suspects = set(with_history(_inner(built))) - named_tensors(model).keys()
+    if suspects:
+        vars(model)[NOTE] = dict.fromkeys(sorted(suspects), "keep") | transient(model)
     return model
 
 
