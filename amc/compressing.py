@@ -1,7 +1,6 @@
 """`amc compress`: calibrate, choose each layer's sparsity, prune, quantize, retrain, pack."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from amc.artifacts.folder import MANIFEST, best_so_far
 from amc.compression.fitting import fit_spacing, starting_counts
 from amc.compression.layers import equalise
-from amc.compression.result import SUFFIX, Compressed
+from amc.compression.result import Compressed
 from amc.compression.retraining import Effort, Retraining
 from amc.compression.settings import SIGNS, CompressSettings
 from amc.compression.source import Source
@@ -22,22 +20,20 @@ from amc.compression.surgery import Held
 from amc.compression.target import Target
 from amc.data.reading import passing_over_bad, read_ahead
 from amc.data.splits import Splits
-from amc.envs.adapters import Adapter, resolve
-from amc.envs.adapters.named import in_registry
+from amc.envs.adapters import Adapter
 from amc.envs.preparation import gather
-from amc.envs.scoring import default_error, score
-from amc.envs.subject import Traced, examine_model
+from amc.envs.scoring import error_of
+from amc.envs.subject import Traced, examine_model, settled
 from amc.errors import AmcError
-from amc.measure import measure
 from amc.phases.sparsity import choose_counts
+from amc.phases.summarising import Unseen
 from amc.plan import Plan, make_plan, plan_as_before
 from amc.progress import SILENT, Progress, Stopwatch
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.statistics import calibrate
-from amc.runs import SavedRun
+from amc.runs import open_source, run_path
 from amc.runtime import restore_like, working
 from amc.settings import Settings, names_code
-from amc.summary import Summary
 from amc.training.distil import Teacher
 
 MAX_COLUMNS = 4608
@@ -64,29 +60,11 @@ def compress(
     """
     checked, watch = CompressSettings(**settings), Stopwatch(progress)
     with working(checked.seed, checked.device):
-        if (path := _run_path(source)) is None:
-            if model is not None:
-                raise AmcError("`model` goes with a run, and the first argument is not one")
-            assert not isinstance(source, Path)
-            opened = Source.of_model(resolve(source, weights, input_size, mean, std))
-        elif any(option is not None for option in (input_size, mean, std)):
-            raise AmcError("a run brings its own preprocessing: leave out its size, mean and std")
-        elif path.is_file() or (best_so_far(path) and not (path / MANIFEST).exists()):
-            raise AmcError(f"{path} is not the folder of a finished run")
-        else:
-            opened = Source.of_run(SavedRun(path, model, weights))
-        return _run(opened, path, data, test_data, checked, watch)
-
-
-def _run_path(source: object) -> Path | None:
-    """The path that `source` is, unless it is a model or names one."""
-    if isinstance(source, os.PathLike):
-        return Path(source).expanduser()
-    if not isinstance(source, str) or in_registry(source) or names_code(source):
-        return None
-    path = Path(source).expanduser()
-    is_run = len(path.parts) > 1 or path.suffix == SUFFIX or os.path.lexists(path / MANIFEST)
-    return path if is_run else None
+        if (path := run_path(source)) is None and model is not None:
+            raise AmcError("`model` goes with a run, and the first argument is not one")
+        opened = open_source(path, model if path else source, weights, input_size, mean, std)
+        no_weights = names_code(source) and weights is None
+        return _run(opened, path, data, test_data, checked, watch, no_weights)
 
 
 def _run(
@@ -96,6 +74,7 @@ def _run(
     test_data: Any,
     settings: CompressSettings,
     watch: Stopwatch,
+    no_weights: bool,
 ) -> Compressed:
     samples = source.samples(data, watch)
     test = source.samples(test_data, watch, test=True)
@@ -111,7 +90,7 @@ def _run(
     if path and samples:
         plan, seed = plan_as_before(path, graph, samples)
     splits = gather(subject, samples, plan, seed, watch)
-    unseen = test or splits.check
+    subject = settled(subject, splits, test, watch, no_weights)
     read_ahead([splits.check, splits.selection, splits.reward], watch, "read data")
     effort = Effort.of(subject, target, len(splits.training), settings.epochs)
     # The agent judges candidates as they are, which says little of what surgery makes of them.
@@ -122,15 +101,13 @@ def _run(
     content = source.pack(model)
     if target.in_bytes and len(content) > (target.budget or math.inf):
         raise AmcError(f"{target.budget:,} bytes are out of reach: {len(content):,} are needed")
-    figures = measure(adapter, subject.model, {"compressed": model}, unseen, subject.device, watch)
+    unseen = Unseen.of(subject, splits, test, bool(plan.synthetic))
+    figures = unseen.measure({"compressed": model}, watch)
     if source.size:
         figures = {name: replace(f, resolution=list(source.size)) for name, f in figures.items()}
     counts = asdict(effort) | {"synthetic": plan.synthetic}
-    summary = Summary(
-        models=figures,
-        metric=adapter.metric,
-        measured_on="test" if test else "synthetic" if plan.synthetic else "held-out",
-        samples=len(unseen.without_skipped()),
+    summary = unseen.summary(
+        figures,
         widths=target.nonzero(model),
         frozen={},
         counts={name: int(count) for name, count in counts.items() if count},
@@ -149,10 +126,10 @@ def _stages(
     settings: CompressSettings,
     progress: Progress,
 ) -> nn.Module:
-    adapter = subject.adapter
+    task = subject.task
     sparsifier = _prepare(subject, target, splits, plan, settings, progress)
     layers = sparsifier.layers
-    evaluator = Evaluator(sparsifier, adapter.forward, plan.chunk, plan.batch)
+    evaluator = Evaluator(sparsifier, task.forward, plan.chunk, plan.batch)
     counts = choose_counts(subject, evaluator, layers, target, splits, plan, settings, progress)
     with progress.phase("build"):
         first = starting_counts(sparsifier, target, counts.tolist(), effort.gradual)
@@ -160,7 +137,7 @@ def _stages(
         held = [Held(x, *sparsifier.settle(x, k)) for x, k in zip(layers, first, strict=True)]
         sparsifier.release()
 
-    teacher = Teacher(adapter, subject.model, subject.graph.layers, subject.differentiable)
+    teacher = Teacher(task, subject.model, subject.graph.layers, subject.differentiable)
     samples = passing_over_bad(splits.training, progress)
     retraining = Retraining(
         teacher, sparsifier.statistics, samples, target, effort, settings, progress
@@ -173,9 +150,9 @@ def _stages(
     models = retraining.quantize(model, held)
     if effort.relearns or len(models) == 1:  # what labels teach may well depart from the original
         return models[-1]
-    chunks, error = evaluator.chunks(splits.selection), default_error(adapter)
-    outputs = ([adapter.forward(model, chunk.batch) for chunk in chunks] for model in models)
-    before, after = (score(adapter, error, each, chunks).error for each in outputs)
+    chunks = evaluator.chunks(splits.selection)
+    outputs = ([task.forward(model, chunk.batch) for chunk in chunks] for model in models)
+    before, after = (error_of(task, task.error, each, chunks) for each in outputs)
     if after > before:
         progress.note("Retraining did not help on samples that it had not seen, so it was undone.")
     return models[after <= before]
@@ -197,7 +174,7 @@ def _prepare(
     statistics = calibrate(
         model,
         target.chosen,
-        subject.adapter.forward,
+        subject.task.forward,
         progress.track(batches, "calibrate", total),
         total,
         with_gradients=0,

@@ -10,12 +10,14 @@ from amc.artifacts.job import Job
 from amc.copying import clone
 from amc.data.fingerprint import fingerprint
 from amc.data.reading import read_ahead
+from amc.data.resizing import resized
 from amc.data.splits import split
 from amc.envs.adapters import Adapter
 from amc.envs.costing import View
-from amc.envs.subject import check_above_chance, examine_model
+from amc.envs.subject import examine_model, settled
 from amc.errors import AmcError
-from amc.measure import measure
+from amc.graph.transient import find_transient
+from amc.phases.summarising import Unseen
 from amc.phases.tuning import Tuner
 from amc.plan import plan_as_before
 from amc.progress import SILENT, Progress, Stopwatch
@@ -24,7 +26,6 @@ from amc.result import Pruned, Result
 from amc.runs import SavedRun
 from amc.runtime import restore_like, working
 from amc.settings import Tuning
-from amc.summary import Summary
 from amc.training.team import Team, joined, own_device
 
 
@@ -81,12 +82,18 @@ def tune(
         job.check("inputs", lambda: fingerprints)
         plan, seed = plan_as_before(path, subject.graph, samples)
         splits = split(samples, plan, seed)
-        check_above_chance(subject, splits.training)
-        unseen = test or splits.check
-        read_ahead([unseen] * job.leader, watch, "read test data" if test else "read data")
+        subject = settled(subject, splits, test, watch)
+        read_ahead([splits.check] * job.leader, watch, "read data")
+        if test:
+            read_ahead([test] * job.leader, watch, "read test data")
 
+        find_transient(run.pruned, adapter.forward, resized(adapter.example(samples), run.size))
         tuner = Tuner(job, subject, splits, plan, team, watch)
-        best = tuner.start(run.pruned, View(subject.adapter, run.size, subject.graph), len(unseen))
+        best = tuner.start(
+            run.pruned,
+            View(subject.task.forward, run.size, subject.graph),
+            len(test or splits.check),
+        )
 
         def finished() -> Pruned:
             model, sizes = restore_like(clone(best.model), original), run.checkpoint.resolution
@@ -98,16 +105,11 @@ def tune(
             if not job.leader:
                 return None
             models = {"pruned": run.pruned, "finetuned": best.model}
-            sizes = dict.fromkeys(models, run.size)
-            figures = measure(
-                subject.adapter, subject.model, models, unseen, subject.device, watch, sizes
-            )
+            unseen = Unseen.of(subject, splits, test, synthetic=False)
+            figures = unseen.measure(models, watch, dict.fromkeys(models, run.size))
         kept, groups = run.checkpoint.kept, subject.graph.groups
-        summary = Summary(
-            models=figures,
-            metric=adapter.metric,
-            measured_on="test" if test else "held-out",
-            samples=len(unseen.without_skipped()),
+        summary = unseen.summary(
+            figures,
             widths={g.name: (len(kept[g.name]), g.channels) for g in groups if g.name in kept},
             frozen=subject.graph.frozen,
             counts={"samples": len(samples), "selection": plan.selection, "check": plan.check}

@@ -1,7 +1,7 @@
 """A whole run: examine, prepare, draft a model for each budget, conclude."""
 
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,29 @@ from amc.artifacts.changes import weights_hash
 from amc.artifacts.folder import check_writable, free_path
 from amc.artifacts.job import Job
 from amc.cluster import hire
+from amc.compression.source import Source
 from amc.cost.model import Limits
 from amc.data import Samples
 from amc.data.fingerprint import fingerprint
 from amc.data.reading import read_ahead
 from amc.data.splits import Splits
-from amc.envs.adapters import Adapter, Build, resolve
+from amc.envs.adapters import Adapter
+from amc.envs.adapters.named import NamedAdapter
+from amc.envs.adapters.options import restore_cropping
+from amc.envs.adapters.user import as_given
 from amc.envs.preparation import Prepared, gather
-from amc.envs.subject import examine
+from amc.envs.subject import examine, settled
 from amc.errors import AmcError
 from amc.phases.conclusion import conclude
 from amc.phases.drafting import Draft, Drafter
 from amc.phases.pacing import Pace, TimedPace
-from amc.phases.tolerance import within_drop
-from amc.plan import Plan, make_plan
+from amc.phases.tolerance import set_aside_rare, within_drop
+from amc.plan import Plan, make_plan, plan_as_before
 from amc.progress import SILENT, Progress, Stopwatch
 from amc.result import Result
+from amc.runs import open_source, run_path
 from amc.runtime import working
-from amc.settings import Settings, is_several
+from amc.settings import Settings, is_several, names_code
 
 
 def prune(
@@ -37,6 +42,7 @@ def prune(
     data: Any = None,
     *,
     test_data: Any = None,
+    run: str | Path | None = None,
     weights: str | Path | None = None,
     input_size: int | Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
@@ -50,29 +56,30 @@ def prune(
     `data` and `test_data` are each a path, a tensor of inputs, a Dataset or a DataLoader. Without
     `data`, images are synthesised from the model. `test_data` is used only for the final figures.
 
-    With `out`, the run keeps its work in that folder and is saved there. `resume` continues such a
+    `model` may be the path of a run, which is then pruned again. For a run of your own class, that
+    path is `run`, and `model` is the class's unpruned instance. With `out`, the run keeps its work in that folder and is saved there. `resume` continues such a
     run, which remembers its settings and paths but not Python objects.
 
     Returns a `Result` or, where a budget is a list, a list of them in the same order.
     """
-    given = {"model": model, "data": data, "test_data": test_data, "weights": weights}
+    given = {"run": run, "model": model, "data": data, "test_data": test_data, "weights": weights}
     given |= {"input_size": input_size, "mean": mean, "std": std}
     with Job(Settings, given | settings, out, resume) as job:
-        results = run(job)
+        results = run_job(job)
         if job.folder:
             job.publish({result.label: result.save for result in results}, results[0].adapter.name)
     return results if results[1:] or any(map(is_several, settings.values())) else results[0]
 
 
-def run(
+def run_job(
     job: Job[Settings], progress: Progress = SILENT, default_folder: bool = False
 ) -> list[Result]:
     settings, watch = job.settings, Stopwatch(progress)
     with working(settings.seed, settings.device):
         _check_tensorboard(settings.tensorboard)
-        adapter = _open_model(job, default_folder)
-        build = cache(adapter.build)
-        samples, test = _open_data(job, adapter, build, watch)
+        path, source = _open_model(job, default_folder)
+        adapter, build = source.adapter, lambda: source.model
+        samples, test = _open_data(job, source, watch)
         with hire(settings.workers, watch, settings.device) as workers:
             journal = job.journal
             subject = examine(adapter, samples, settings, test, watch, journal, build)
@@ -81,46 +88,61 @@ def run(
                 pace = Pace(make_plan(subject.graph, samples, settings), settings, watch)
             else:
                 pace = TimedPace(subject, samples, test, settings, watch, journal)
+            seed = settings.seed
+            if path and samples:  # only what the earlier run held out is unseen
+                before, seed = plan_as_before(path, subject.graph, samples)
+                pace.plan = replace(pace.plan, check=min(pace.plan.check, before.check))
             if test is not None:
                 read_ahead([test], watch, "read test data")
-            splits = gather(subject, samples, pace.plan, settings.seed, watch, journal)
+            splits = gather(subject, samples, pace.plan, seed, watch, journal)
+            no_weights = names_code(job.inputs["model"]) and not (path or job.inputs["weights"])
+            subject = settled(subject, splits, test, watch, no_weights)
+            if settings.max_drop is not None:
+                splits = set_aside_rare(subject, splits, watch)
             if samples is not None:
                 read_ahead(_sure_to_be_used(splits, pace.plan, settings), watch, "read data")
 
             prepared = Prepared(subject, splits, pace.plan, settings, watch, journal, workers)
-            drafter = Drafter(prepared, pace)
+            drafter = Drafter(prepared, pace, source)
             with journal.on_interrupt(drafter.best_so_far):
                 if settings.max_drop is None:
                     drafts = _draft_each(drafter, subject.costing.budgets)
                 else:
                     drafts = [within_drop(drafter, settings.max_drop)]
-                return conclude(adapter, drafter, drafts, test)
+                return conclude(drafter, drafts, test, seed)
 
 
-def _open_model(job: Job[Settings], default_folder: bool) -> Adapter:
-    inputs = job.inputs
-    if inputs["model"] is None:
+def _open_model(job: Job[Settings], default_folder: bool) -> tuple[Path | None, Source]:
+    """The model to prune, and the run that it is from, if any."""
+    inputs, began = job.inputs, job.journal.get("inputs")
+    path, model = inputs["run"] and Path(inputs["run"]).expanduser(), inputs["model"]
+    if path is None and (path := run_path(model)):
+        model = None
+    elif path is None and model is None:
         raise AmcError("name a model to prune, or a run to resume")
-    adapter = resolve(*(inputs[name] for name in ("model", "weights", "input_size", "mean", "std")))
+    options = (inputs[name] for name in ("weights", "input_size", "mean", "std"))
+    source = open_source(path, model, *options)
+    if began and began["weights"] != weights_hash(source.model)[:16] and not path:
+        source = Source.of_model(as_given(source.adapter))  # version 0.4.0 may have begun the run
+    if began and isinstance(source.adapter, NamedAdapter):
+        restore_cropping(source.adapter, began["preprocessing"] or {})
     if default_folder:
-        job.claim_default(f"{adapter.name}-{job.settings.labels()[0]}")
-    return adapter
+        name = path.resolve().name if path else source.adapter.name
+        job.claim_default(f"{name}-{job.settings.labels()[0]}")
+    return path, source
 
 
 def _open_data(
-    job: Job[Settings], adapter: Adapter, build: Build, progress: Progress
+    job: Job[Settings], source: Source, progress: Progress
 ) -> tuple[Samples | None, Samples | None]:
     """The samples and the test samples. A resumed run is refused if any input has changed."""
     data, test_data = job.inputs["data"], job.inputs["test_data"]
-    samples = adapter.samples(data, build=build)
-    test = adapter.samples(test_data, test=True, build=build)
-    for note in dict.fromkeys(n for s in (samples, test) if s is not None for n in s.notes):
-        progress.note(note)
+    samples, test = source.samples(data, progress), source.samples(test_data, progress, test=True)
     job.check(
         "inputs",
         lambda: {
-            "weights": weights_hash(build())[:16],
-            "preprocessing": adapter.preprocessing,
+            "weights": weights_hash(source.model)[:16],
+            "preprocessing": source.adapter.preprocessing,
             "data": fingerprint(data, samples),
             "test data": fingerprint(test_data, test),
         },

@@ -51,6 +51,11 @@ class Plan:
     decision: int = 0
     """For judging the drop under `max_drop`."""
 
+    @property
+    def fresh(self) -> int:
+        """The most training samples on which the winner of a search meets the sensitivity rule."""
+        return 4 * self.selection
+
 
 def work(graph: ChannelGraph) -> float:
     """Roughly how long a sample takes, in multiply-accumulates: moving activations costs too."""

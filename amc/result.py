@@ -34,6 +34,8 @@ class Pruned:
     resolution: list[int] | None
     """The height and width of the model's images; None if they are the original's."""
     original_resolution: Sequence[int] | None = field(repr=False)
+    original_sha256: str | None = field(default=None, repr=False, kw_only=True)
+    """For a run that was pruned again, whose first original's weights need not be at hand."""
 
     def write(self, folder: Path) -> None:
         preprocessing, resolution = self.adapter.preprocessing, None
@@ -41,10 +43,8 @@ class Pruned:
             resolution = {"original": self.original_resolution, "pruned": self.resolution}
             if preprocessing:
                 preprocessing["input_size"] = [preprocessing["input_size"][0], *self.resolution]
-        source = self.adapter.source
-        write_checkpoint(
-            folder, self.original, self.model, source, preprocessing, self.kept, resolution
-        )
+        described = self.adapter.source, preprocessing, self.kept, resolution
+        write_checkpoint(folder, self.original, self.model, *described, self.original_sha256)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Open a saved run: load its model, measure it, or export it."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,24 +12,30 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from amc.artifacts.changes import weights_hash
 from amc.artifacts.checkpoint import Checkpoint, read_checkpoint
 from amc.artifacts.folder import MANIFEST, best_so_far
+from amc.artifacts.program import portable
 from amc.blame import users_code
 from amc.compression.packed import read_packed
 from amc.compression.result import SUFFIX
+from amc.compression.source import Source
 from amc.data import Samples
 from amc.data.images import NoPreprocessing
 from amc.data.resizing import Size, resized
-from amc.envs.adapters import Adapter, rebuild, resolve
-from amc.envs.adapters.probabilities import giving_logits
+from amc.envs.adapters import Adapter, rebuild, resolve, task_of
+from amc.envs.adapters.named import NamedAdapter, in_registry
+from amc.envs.adapters.options import restore_cropping
+from amc.envs.adapters.user import build_for
 from amc.envs.subject import check_score
 from amc.errors import AmcError
+from amc.graph.transient import find_transient
 from amc.latency import Runtime, time_files
 from amc.measure import measure
 from amc.progress import SILENT, Progress
 from amc.runtime import pick_device, working
+from amc.settings import names_code
 from amc.summary import Figures
+from amc.task.evidence import Evidence, settle
 
 if TYPE_CHECKING:
     from amc.artifacts.export import Exported
@@ -52,7 +59,7 @@ def load(path: str | Path, model: nn.Module | Adapter | None = None) -> nn.Modul
     """
     checkpoint = _read(Path(path))
     adapter = _rebuild(checkpoint, pretrained=False) if model is None else resolve(model)
-    return checkpoint.restore(adapter.build())
+    return checkpoint.restore(build_for(adapter, checkpoint)[1])
 
 
 def evaluate(
@@ -75,19 +82,22 @@ def evaluate(
         raise AmcError("there is nothing to measure on: give --data")
     with working(0, device):
         small = samples.map(partial(resized, size=size))
+        task = task_of(adapter)
         with users_code("running the model on the data"):
-            adapter = giving_logits(adapter, pruned, adapter.example(small))
-        check_score(adapter, pruned, small, "cpu")
+            task.forward(pruned, adapter.example(small))
+        check_score(task, pruned, small, "cpu")
         try:
             _, original = run.original()
         except AmcError as reason:
             progress.note(f"The original is left out: {reason}")
-            alone = measure(adapter, pruned, {}, small, target, progress)["original"]
+            task = settle(task, Evidence.gather(task, portable(pruned), small, "cpu"))
+            alone = measure(task, pruned, {}, small, target, progress)["original"]
             figures = {"pruned": replace(alone, agreement=None, resolution=size and list(size))}
         else:
             models, sizes = {"pruned": pruned}, {"pruned": size}
-            figures = measure(adapter, original, models, samples, target, progress, sizes)
-    return Evaluation(figures, adapter.metric, len(samples.without_skipped()), on_own_data)
+            task = settle(task, Evidence.gather(task, portable(original), samples, "cpu"))
+            figures = measure(task, original, models, samples, target, progress, sizes)
+    return Evaluation(figures, task.metric, len(samples.without_skipped()), on_own_data)
 
 
 def export(
@@ -106,6 +116,7 @@ def export(
     `data` calibrates `int8`, and shows the inputs of a model whose input size is not known.
     """
     from amc.artifacts import export as files  # ONNX takes a second or two to import
+    from amc.artifacts.destination import default_folder
 
     run = SavedRun(Path(path), model, weights)
     del run.unpruned  # or it would stay in memory beside the exporters' copies
@@ -115,13 +126,14 @@ def export(
     if samples is None and adapter.input_size is None:
         raise AmcError("the run does not say what its model's inputs look like: give --data")
     example = shrink(adapter.example(samples))
+    find_transient(run.pruned, adapter.forward, example)
     with torch.no_grad(), users_code("running the model on the data"):
         adapter.forward(run.pruned, example)
     written = files.export(
         run.pruned,
         adapter.forward,
         example,
-        Path(out or _home_of_exports(Path(path).expanduser())),
+        Path(out or default_folder(Path(path), run.pruned)),
         [formats] if isinstance(formats, str) else formats,
         int8,
         samples and samples.map(shrink),
@@ -167,10 +179,12 @@ class SavedRun:
         else:
             saved = checkpoint.original_preprocessing
             self.adapter = resolve(model, weights, *map(saved.get, ("input_size", "mean", "std")))
-        self.unpruned = self.adapter.build()
+            if isinstance(self.adapter, NamedAdapter):
+                restore_cropping(self.adapter, saved)
+        self.adapter, self.unpruned = build_for(self.adapter, checkpoint)
         """The architecture, which need not have the original's weights."""
         self.pruned = checkpoint.restore(self.unpruned).float()
-        self._trained = weights_hash(self.unpruned) == checkpoint.original_sha256
+        self._trained = checkpoint.was_pruned_from(self.unpruned)
         self._own = model is not None
         if weights is not None and not self._trained:
             raise AmcError(f"{weights} does not hold the weights that {path} was pruned from")
@@ -184,7 +198,7 @@ class SavedRun:
             raise AmcError(f"{name} does not have the weights that were pruned: give --weights")
         adapter = _rebuild(self.checkpoint, pretrained=True)
         self.unpruned = adapter.build()
-        if weights_hash(self.unpruned) != self.checkpoint.original_sha256:
+        if not self.checkpoint.was_pruned_from(self.unpruned):
             raise AmcError("the model's published weights are no longer those that were pruned")
         return adapter, self.unpruned
 
@@ -202,18 +216,32 @@ class SavedRun:
         return samples
 
 
+def run_path(source: object) -> Path | None:
+    """The path that `source` is, unless it is a model or names one."""
+    if isinstance(source, os.PathLike):
+        return Path(source).expanduser()
+    if not isinstance(source, str) or in_registry(source) or names_code(source):
+        return None
+    path = Path(source).expanduser()
+    is_run = len(path.parts) > 1 or path.suffix == SUFFIX or os.path.lexists(path / MANIFEST)
+    return path if is_run else None
+
+
+def open_source(path: Path | None, model: Any, weights: Any, *preprocessing: Any) -> Source:
+    """The model of the run at `path`, of which `model` is the class; or else `model` itself."""
+    if path is None:
+        return Source.of_model(resolve(model, weights, *preprocessing))
+    if any(option is not None for option in preprocessing):
+        raise AmcError("a run brings its own preprocessing: leave out its size, mean and std")
+    if path.is_file() or (best_so_far(path) and not (path / MANIFEST).exists()):
+        raise AmcError(f"{path} is not the folder of a finished run")
+    return Source.of_run(SavedRun(path, model, weights))
+
+
 def _read(path: Path) -> Checkpoint:
     path = path.expanduser()
     packed = path.is_file() or (path.suffix == SUFFIX and not path.is_dir())
     return read_packed(path) if packed else read_checkpoint(path)
-
-
-def _home_of_exports(path: Path) -> Path:
-    """An unfinished run's exports must not pass for those of its final model."""
-    if path.is_file():
-        return path.with_suffix("")
-    best = None if (path / MANIFEST).exists() else best_so_far(path)
-    return path / f"{best.name}-export" if best else path
 
 
 def _has_own_inputs(adapter: Adapter) -> bool:

@@ -5,6 +5,21 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class Worst:
+    """The class, label or column that lost most."""
+
+    part: str
+    """Class, label or column."""
+    index: int
+    metric: str
+    before: float
+    after: float
+    samples: int
+    too_rare: int
+    """How many others have too few samples to be judged."""
+
+
+@dataclass(frozen=True)
 class Figures:
     """One model, measured on one set of samples."""
 
@@ -14,15 +29,19 @@ class Figures:
     """thop's own count; None where thop cannot run the model."""
     params: int
     score: float | None
-    """Top-1 accuracy or the adapter's metric, in [0, 1]; None without labels."""
+    """`Summary.metric`, of which 1 is the best; None without targets."""
     agreement: float | None
-    """How often the top class is the original's; None where outputs are not logits."""
+    """How often the top class is the original's; None unless there are classes, and
+    real samples of several."""
     divergence: float
     """The adapter's divergence from the original's outputs, averaged over samples."""
     latency: float | None = None
     """Seconds for a batch on `Summary.runtime`; None where it was not timed."""
     resolution: list[int] | None = None
     """Height and width of the input, where they are not the original's."""
+    worst: Worst | None = None
+    skill: float | None = None
+    """How much of what the original knows is left: 1 for all of it, and 0 for guessing."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +53,21 @@ class Drop:
     high: float
     enough: int | None
     """How many samples would narrow the interval to a point each way; None if it is that narrow."""
+    metric: str = "top-1"
 
 
 @dataclass(frozen=True)
 class Summary:
     """A run's figures, all on samples that it did not calibrate, search or train on."""
 
+    shortfall: str | None = field(default=None, kw_only=True)
+    """How the model misses what was asked; None if it does not."""
     models: dict[str, Figures]
     """By stage: original, uniform, sensitivity, pruned (the agent's), and recovered if it ran.
     Where a smaller input alone meets the budget, "resolution" follows the original. Fine-tuning
     has original, pruned (the model that it was given) and finetuned."""
     metric: str
-    """What `Figures.score` is: "top-1" or the adapter's name for its metric."""
+    """What `Figures.score` is, such as "top-1", "R²" or the adapter's name for its metric."""
     measured_on: Literal["test", "held-out", "synthetic"]
     samples: int
     widths: dict[str, tuple[int, int]]
@@ -57,7 +79,7 @@ class Summary:
     seconds: dict[str, float]
     """Time taken, by phase."""
     budget: dict[str, int] = field(default_factory=dict)
-    """The limits that were met: flops, params, or latency in nanoseconds."""
+    """The limits that were asked for: flops, params, or latency in nanoseconds."""
     runtime: str = ""
     """What was timed, such as "ONNX Runtime, 1 thread, batch 1"."""
     drop: Drop | None = None
@@ -68,6 +90,12 @@ class Summary:
     """Accuracy against cost, by series: original, resolution, sensitivity and AMC."""
     split_seed: int = 0
     """The seed that decided which samples were held out."""
+    outputs: str = "unknown"
+    """Their kind: classes, multi-label, regression, embeddings or unknown."""
+    overlap: int = 0
+    """How many samples of the test data the run had used. They count in no figure."""
+    unrun: list[str] = field(default_factory=list)
+    """The layers that the adapter's `forward` does not run."""
 
     @property
     def final(self) -> Figures:

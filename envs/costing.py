@@ -1,6 +1,7 @@
 """What the model costs at each input size that it may take, and what it is allowed to cost."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,9 +16,9 @@ from amc.artifacts.journal import Journal
 from amc.artifacts.program import portable
 from amc.cost.count import count_flops
 from amc.cost.model import Cost, FlopsCost, Limits, ParamsCost, Span
+from amc.data import Forward
 from amc.data.batches import on_device
 from amc.data.resizing import Size, image_size, output_shapes, resized
-from amc.envs.adapters import Adapter
 from amc.errors import AmcError
 from amc.graph import ChannelGraph, trace
 from amc.latency import LatencyModel, Runtime, latency_model
@@ -30,14 +31,14 @@ from amc.settings import Settings
 class View:
     """The model at one input size."""
 
-    adapter: Adapter
+    call: Forward
     size: Size | None
     """None for the original's own."""
     graph: ChannelGraph
 
     def forward(self, model: nn.Module, batch: Any) -> Any:
         """On a batch at the original's size."""
-        return self.adapter.forward(model, resized(batch, self.size))
+        return self.call(model, resized(batch, self.size))
 
 
 class Costing:
@@ -52,7 +53,8 @@ class Costing:
 
     def __init__(
         self,
-        adapter: Adapter,
+        forward: Forward,
+        leave_alone: Sequence[str],
         model: nn.Module,
         example: Any,
         graph: ChannelGraph,
@@ -61,13 +63,18 @@ class Costing:
         progress: Progress,
         journal: Journal,
     ) -> None:
-        self.adapter, self.model, self.example = adapter, model, example
+        self.forward, self.leave_alone, self.model, self.example = (
+            forward,
+            leave_alone,
+            model,
+            example,
+        )
         self.graph, self.runtime = graph, runtime
         self.native = image_size(example)
         self.widths = graph.widths
         self._params = ParamsCost(graph, model)
         self._latency: LatencyModel | None = None
-        self._traced: dict[Size | None, View | None] = {None: View(adapter, None, graph)}
+        self._traced: dict[Size | None, View | None] = {None: View(forward, None, graph)}
 
         asked = settings.budgets()
         self.views = [self._fixed_view(settings.resolution)]
@@ -78,7 +85,7 @@ class Costing:
         if settings.latency is not None:
             timings = settings.timings and Path(settings.timings).expanduser()
             self._latency = latency_model(
-                runtime, model, adapter.forward, example, graph, progress, timings or None, journal
+                runtime, model, forward, example, graph, progress, timings or None, journal
             )
             self.widths = [self._latency.widths(group) for group in graph.groups]
         if settings.resolution == "auto":
@@ -91,7 +98,7 @@ class Costing:
 
     @property
     def full(self) -> Limits:
-        return self._whole(View(self.adapter, None, self.graph))
+        return self._whole(View(self.forward, None, self.graph))
 
     def costs(self, view: View) -> dict[str, Cost]:
         found: dict[str, Cost] = {"flops": FlopsCost(view.graph), "params": self._params}
@@ -118,7 +125,7 @@ class Costing:
             if "latency" in limits:
                 view = self._view(size)
                 return view is not None and _within(self._whole(view), limits)
-            flops = count_flops(self.model, self.adapter.forward, resized(self.example, size))
+            flops = count_flops(self.model, self.forward, resized(self.example, size))
             return _within({"flops": flops}, limits)
 
         if not _within({"params": self.full["params"]}, limits):
@@ -204,17 +211,17 @@ class Costing:
         return self._shapes(self.example)
 
     def _shapes(self, batch: Any) -> list[torch.Size] | None:
-        return output_shapes(partial(self.adapter.forward, self.model), batch)
+        return output_shapes(partial(self.forward, self.model), batch)
 
     def _view(self, size: Size | None) -> View | None:
         """None where the model cannot be traced at that size, or has other groups there."""
         if size not in self._traced:
             self._traced[size] = None
-            adapter, example = self.adapter, on_device(resized(self.example, size), "cpu")
+            example = on_device(resized(self.example, size), "cpu")
             with suppress(AmcError):
-                graph = trace(portable(self.model), adapter.forward, example, adapter.leave_alone)
+                graph = trace(portable(self.model), self.forward, example, self.leave_alone)
                 ours, theirs = ([(g.name, g.widths) for g in x.groups] for x in (graph, self.graph))
-                self._traced[size] = View(adapter, size, graph) if ours == theirs else None
+                self._traced[size] = View(self.forward, size, graph) if ours == theirs else None
         return self._traced[size]
 
 

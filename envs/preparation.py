@@ -13,6 +13,7 @@ from amc.artifacts.journal import NO_JOURNAL, Journal
 from amc.cluster import Workers
 from amc.cost.model import Limits, as_one
 from amc.data import Samples
+from amc.data.resizing import resized
 from amc.data.splits import Splits, split
 from amc.data.synthetic import synthesise
 from amc.envs.adapters import resolve
@@ -21,8 +22,8 @@ from amc.envs.costing import View
 from amc.envs.probing import probe
 from amc.envs.problem import Allocation, Decision, Policy, Problem
 from amc.envs.rewards import log_flops, log_params, mnasnet
-from amc.envs.scoring import RotatingScore, default_error, episode_sets, score
-from amc.envs.subject import Subject, Traced, check_above_chance, examine
+from amc.envs.scoring import RotatingScore, episode_sets, error_of
+from amc.envs.subject import Subject, Traced, examine, settled
 from amc.errors import AmcError
 from amc.plan import Plan, make_plan
 from amc.progress import SILENT, Progress
@@ -45,7 +46,7 @@ class ScoredProblem(Problem):
 
     def error_of(self, model: nn.Module, chunks: Sequence[Chunk]) -> float:
         outputs = [self.evaluator.forward(model, chunk.batch) for chunk in chunks]
-        return score(self.subject.adapter, self.error, outputs, chunks).error
+        return error_of(self.subject.task, self.error, outputs, chunks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,13 +90,11 @@ def gather(
     journal: Journal = NO_JOURNAL,
 ) -> Splits:
     """Split the samples, making them first if there are none."""
-    adapter = subject.adapter
     if samples is None:
+        adapter = subject.adapter
         make = partial(synthesise, subject.model, adapter, plan.synthetic, seed, progress)
         samples = Samples.of(journal.keep("synthetic", lambda: make().batch().contiguous()))
-    splits = split(samples, plan, seed)
-    check_above_chance(subject, splits.training)
-    return splits
+    return split(samples, plan, seed)
 
 
 class Prepared:
@@ -113,7 +112,7 @@ class Prepared:
     ) -> None:
         self.subject, self.splits, self.plan = subject, splits, plan
         self.settings, self.progress = settings, progress
-        self.error = settings.error or default_error(subject.adapter)
+        self.error = settings.error or subject.task.error
         self.journal, self.workers = journal, workers or Workers()
         model, graph, device = subject.model, subject.graph, subject.device
         moments = journal.keep("statistics", self._calibrate)
@@ -129,7 +128,7 @@ class Prepared:
 
     def evaluator(self, view: View | None = None) -> Evaluator:
         """For candidates at that input size, by default the original's."""
-        forward = (view or self.subject.adapter).forward
+        forward = (view or self.subject.task).forward
         return self.workers.evaluator(self.pruner, forward, self.plan.chunk, self.plan.batch)
 
     @cached_property
@@ -147,7 +146,9 @@ class Prepared:
         rewards = {"flops": log_flops, "params": log_params}
         return ModelProblem(
             **vars(unscored),
-            score=RotatingScore(view.adapter, self.error, evaluator, sets, sensitivity(unscored)),
+            score=RotatingScore(
+                self.subject.task, self.error, evaluator, sets, sensitivity(unscored)
+            ),
             costs=costs,
             reward=rewards.get(self.settings.reward) or partial(mnasnet, limits["latency"]),
             subject=self.subject,
@@ -162,21 +163,25 @@ class Prepared:
     def temper(self, model: nn.Module, view: View) -> float:
         """Scale the last layer so that class scores spread as the original's do: a smaller input
         can make a classifier far too sure. Returns the selection set's error."""
-        adapter, chunks = view.adapter, self.selection
+        task, chunks = self.subject.task, self.selection
         outputs = [view.forward(model, chunk.batch) for chunk in chunks]
-        before = score(adapter, self.error, outputs, chunks).error
-        if view.size is None or not adapter.is_logits(outputs[0]):
+        before = error_of(task, self.error, outputs, chunks)
+        if view.size is None or not task.classifies:
             return before
         found, wanted = (
-            torch.cat(y).std(1).mean() for y in (outputs, [c.reference for c in chunks])
+            task.kind.table(torch.cat(y)).std(1).mean()
+            for y in (outputs, [c.reference for c in chunks])
         )
         last = [layer for layer in self.pruner.graph.layers if layer.flops][-1]
         tensors = [model.get_parameter(name) for name in (last.weight, last.bias) if name]
         saved, gain = [tensor.clone() for tensor in tensors], wanted / found
         for tensor in tensors:
             tensor.mul_(gain)
-        if torch.allclose(view.forward(model, chunks[0].batch), gain * outputs[0], 1e-3, 1e-3):
-            return score(adapter, self.error, [gain * y for y in outputs], chunks).error
+        scaled = [view.forward(model, chunk.batch) for chunk in chunks]
+        if torch.allclose(
+            task.kind.table(scaled[0]), gain * task.kind.table(outputs[0]), 1e-3, 1e-3
+        ):
+            return error_of(task, self.error, scaled, chunks)
         for tensor, value in zip(tensors, saved, strict=True):
             tensor.copy_(value)
         return before
@@ -184,17 +189,18 @@ class Prepared:
     def _calibrate(self) -> dict[str, list[torch.Tensor]]:
         subject, plan = self.subject, self.plan
         total = plan.calibration // plan.chunk
+        standardised, size = subject.task.standardised, subject.costing.views[0].size
         batches = self.splits.calibration.batches(plan.chunk, subject.device)
         found = self.workers.calibrate(
             subject.model,
             subject.graph.layers,
-            subject.costing.views[0].forward,
+            lambda model, batch: standardised(model, resized(batch, size)),
             self.progress.track(batches, "calibrate", total),
             total,
             plan.gradient // plan.chunk * subject.differentiable,
             torch.Generator().manual_seed(self.settings.seed),
         )
-        return {layer.weight: [s.mean, s.H, s.G] for layer, s in found.items()}
+        return {layer.weight: s.tensors() for layer, s in found.items()}
 
     def _probe(self, view: View, limits: Limits, chunks: Sequence[Chunk]) -> Allocation:
         cost, budget = as_one(self.subject.costing.costs(view), limits)
@@ -244,4 +250,5 @@ def prepare_for_env(
         subject = examine(adapter, samples, settings, build=build)
         plan = make_plan(subject.graph, samples, settings)
         splits = gather(subject, samples, plan, settings.seed, SILENT)
+        subject = settled(subject, splits, None, SILENT)
         return Prepared(subject, splits, plan, settings, SILENT).problem(subject.costing.budgets[0])

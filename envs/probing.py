@@ -9,7 +9,7 @@ import numpy as np
 from amc.cost.model import Cost
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation, Decision, Policy
-from amc.envs.scoring import score
+from amc.envs.scoring import error_of
 from amc.envs.subject import Subject
 from amc.graph import Layer
 from amc.progress import Progress
@@ -57,7 +57,7 @@ def probe(
 
     def scaled(t: int, outputs: Sequence[Any]) -> Decision:
         losses = decisions[t].losses
-        error = score(subject.adapter, "distance", outputs, chunks).error
+        error = error_of(subject.task, "distance", outputs, chunks)
         # The distance levels off at 1; its odds keep growing with the damage.
         odds = error / max(1 - error, 0.05)
         return replace(decisions[t], losses=losses * odds / max(losses[tried(t)], 1e-30))

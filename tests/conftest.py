@@ -45,5 +45,6 @@ def tiny_net(tiny_images):
         model = fit_statistics(classifier(*body, features=32), tiny_images)
     with torch.no_grad():
         model[-1].weight *= 8
+        model[-1].weight -= model[-1].weight.mean(0)  # as training with a softmax leaves them
         model[-1].bias -= model(tiny_images).mean(0)
     return model

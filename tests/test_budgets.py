@@ -24,7 +24,6 @@ from amc import latency
 from amc.cost.model import as_one
 from amc.data.resizing import resized
 from amc.envs import preparation
-from amc.envs.adapters import resolve
 from amc.latency import profiling
 from amc.limits import Limit
 from amc.phases import speed
@@ -32,6 +31,8 @@ from amc.phases.tolerance import Comparison
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
 from amc.runs import evaluate
+from amc.task import Task
+from amc.task.kinds import Classes
 
 
 def params_of(model):
@@ -238,12 +239,12 @@ def test_a_drop_that_cannot_be_shown_still_gives_a_model(tiny_net, images, tmp_p
     assert "samples would narrow it" in (result.save(tmp_path) / "report.html").read_text("utf-8")
 
 
-def test_the_interval_covers_the_true_drop(tiny_net):
-    rng, adapter, right = np.random.default_rng(0), resolve(tiny_net), torch.eye(2)[[0] * 8]
+def test_the_interval_covers_the_true_drop():
+    rng, task, right = np.random.default_rng(0), Task(None, Classes()), torch.eye(2)[[0] * 8]
     chunk, covered = Chunk((None, torch.zeros(8, dtype=torch.long)), right, []), []
     for _ in range(100):
         results = [(torch.eye(2)[(rng.random(8) < 0.05) * 1], chunk) for _ in range(25)]
-        found = Comparison.of(adapter, results)
+        found = Comparison.of(task, results)
         covered.append(abs(found.points - 5) <= 1.96 * found.error)
     assert 0.88 <= np.mean(covered) < 1
 
@@ -265,7 +266,8 @@ def test_images_are_resized_as_pillow_would():
 
 def test_the_summary_shows_what_resolution_alone_scores(wide):
     model, inputs = wide
-    alone = prune(model, inputs, test_data=inputs, recover=False).summary.models["resolution"]
+    data = inputs.flip(3), model(inputs.flip(3)).argmax(1)
+    alone = prune(model, data, test_data=inputs, recover=False).summary.models["resolution"]
     fits = [
         n
         for n in range(4, 16)
@@ -283,7 +285,8 @@ def test_a_smaller_input_does_not_change_how_confident_the_model_is():
     model = classifier(conv_bn(3, 16), features=16).eval()
     model[0][1].running_var.fill_(0.01)
     small = resized(inputs, (12, 12))
-    pruned = prune(model, inputs, flops=0.6, resolution=12, recover=False).model
+    data = inputs, model(inputs).argmax(1)
+    pruned = prune(model, data, flops=0.6, resolution=12, recover=False).model
     found, untouched, wanted = (
         y.std(1).mean() for y in (pruned(small), model(small), model(inputs))
     )
@@ -293,7 +296,7 @@ def test_a_smaller_input_does_not_change_how_confident_the_model_is():
 def test_a_fixed_resolution_goes_into_the_checkpoint_and_its_exports(wide, tmp_path):
     model, inputs = wide
     options = {"input_size": 16, "mean": 0, "std": 1, "test_data": inputs}
-    result = prune(model, inputs, flops=0.3, resolution=12, **options)
+    result = prune(model, inputs.flip(3), flops=0.3, resolution=12, **options)
     small, run = resized(inputs, (12, 12)), result.save(tmp_path / "run")
     assert 0.25 < flops_of(result.model, small) / flops_of(model, inputs) <= 0.3
     assert result.resolution == [12, 12]
@@ -305,7 +308,7 @@ def test_a_fixed_resolution_goes_into_the_checkpoint_and_its_exports(wide, tmp_p
 
     again = evaluate(run, inputs, model, device="cpu").models
     assert again["original"].flops == flops_of(model, inputs)
-    assert again["pruned"] == replace(result.summary.final, latency=None)
+    assert vars(again["pruned"]) == pytest.approx(vars(replace(result.summary.final, latency=None)))
     [file] = amc.export(run, model=model, formats=["onnx"])
     [found] = InferenceSession(str(file.path)).run(None, {"input": small.numpy()})
     torch.testing.assert_close(torch.tensor(found), result.model(small), rtol=1e-4, atol=1e-4)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from networks import conv_bn
-from test_graph_topologies import PRUNED_THROUGH, Net, conv
+from topologies import PRUNED_THROUGH, Net, conv
 
 import amc
 

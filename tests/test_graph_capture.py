@@ -64,6 +64,8 @@ def test_operators_are_those_of_torch_export(training):
         if isinstance(node.target, torch._ops.OpOverload):
             made = node.meta["val"]
             shapes = [x.shape for x in (made if isinstance(made, list | tuple) else [made])]
+            if node.target is torch.ops.aten.lstm.input:  # torch 2.11 gives its states a 4th axis
+                shapes = [shape[-3:] for shape in shapes]
             expected.append((node.target.overloadpacket.__name__.rstrip("_"), shapes))
     program = capture(model, call, IMAGES, training)
     program.check()

@@ -9,9 +9,9 @@ from torch import nn
 from amc import AmcError
 from amc.data import Samples
 from amc.data.classes import guessing, misnumbered
-from amc.envs.adapters import resolve
-from amc.envs.subject import Traced, check_above_chance
 from amc.measure import measure
+from amc.task import Task
+from amc.task.checks import settle_and_check
 
 CPU = torch.device("cpu")
 ANSWERS = torch.arange(120) % 5
@@ -24,13 +24,12 @@ def labelled(labels):
 
 @pytest.mark.parametrize("numbering", [[0, 1, 2, 4, 3], [0, 1, 4, 2, 3]])
 def test_classes_in_another_order(numbering):
-    adapter, model, notes = resolve(nn.Identity()), nn.Identity(), Notes()
-    traced = Traced(adapter, model, model, CPU, None, True)
-    check_above_chance(traced, labelled(ANSWERS))
+    task, model, notes = Task(lambda model, batch: model(batch[0])), nn.Identity(), Notes()
+    task = settle_and_check(task, model, labelled(ANSWERS), CPU, "data", notes).task
     samples = labelled(torch.tensor(numbering)[ANSWERS])
     with pytest.raises(AmcError, match=r"24 of 24 samples labelled \d.*not numbered"):
-        check_above_chance(traced, samples)
-    figures = measure(adapter, model, {"pruned": model}, samples, CPU, notes)
+        settle_and_check(task, model, samples, CPU, "data", notes)
+    figures = measure(task, model, {"pruned": model}, samples, CPU, notes)
     assert [each.score for each in figures.values()] == [None, None]
     assert "labels are ignored" in notes[0]
 

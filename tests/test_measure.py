@@ -1,6 +1,7 @@
 """Counts and scores, against figures worked out by hand."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,9 +12,15 @@ import amc
 import amc.measure
 from amc.cost.count import count_flops, count_params, thop_flops
 from amc.data import Samples
+from amc.envs.adapters import task_of
 from amc.measure import measure
+from amc.task.kinds import Classes
 
 CPU = torch.device("cpu")
+
+
+def classes(adapter):
+    return replace(task_of(adapter), kind=Classes())
 
 
 def call(model, batch):
@@ -69,7 +76,7 @@ def test_figures_match_one_plain_pass(labelled, kept_bytes, monkeypatch):
     inputs, labels = torch.randn(70, 6), torch.randint(3, (70,))
     samples = Samples.of((inputs, labels) if labelled else inputs)
 
-    figures = measure(Plain(), original, {"other": other}, samples, CPU)
+    figures = measure(classes(Plain()), original, {"other": other}, samples, CPU)
 
     assert original.training and other.training
     expected, outputs = original.eval()(inputs), other.eval()(inputs)
@@ -92,7 +99,7 @@ def test_each_model_runs_once_over_the_samples():
             return model(batch)
 
     models = {name: Plain().build() for name in "ab"}
-    measure(Counting(), Plain().build(), models, Samples.of(torch.ones(64, 6)), CPU)
+    measure(classes(Counting()), Plain().build(), models, Samples.of(torch.ones(64, 6)), CPU)
     assert sum(seen) == 3 * (64 + 3 * 2)  # the layout's trial and the counters take two each
 
 
@@ -101,5 +108,7 @@ def test_a_model_that_views_a_feature_map_is_measured():
         def forward(self, x):
             return super().forward(x).view(len(x), -1)
 
-    figures = measure(Plain(), Viewing(3, 4, 3), {}, Samples.of(torch.ones(4, 3, 5, 5)), CPU)
+    figures = measure(
+        classes(Plain()), Viewing(3, 4, 3), {}, Samples.of(torch.ones(4, 3, 5, 5)), CPU
+    )
     assert figures["original"].flops == 3 * 4 * 9 * 9

@@ -21,9 +21,9 @@ FILES = sorted(
 # A module may import its own entry and later ones. A file that is listed is apart from its folder.
 ORDER = """
     __main__ train cli __init__ pipeline finetuning compressing runs inspection phases agents envs
-    result measure cluster compression latency training artifacts task outputs data.synthetic
+    result measure cluster compression latency training artifacts task data.synthetic
     pruning data.splits data.reading plan cost graph cost.count runtime data
-    compression.settings settings limits wording shell summary progress blame copying quiet errors
+    compression.settings settings limits wording shell tables summary progress blame copying quiet errors
 """.split()  # noqa: SIM905
 LEARNING_LIBRARIES = {"gymnasium", "stable_baselines3"}
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import amc
+from amc.artifacts.checkpoint import write_checkpoint
 from amc.envs.adapters import resolve
 from amc.runs import SavedRun
 
@@ -68,3 +69,18 @@ def test_a_run_prunes_through_them_and_loads(name, tmp_path):
     loaded = amc.load(tmp_path / "run", model=make(WRAPS[name], 1))
     assert torch.equal(loaded(INPUTS), result.model(INPUTS))
     assert SavedRun(tmp_path / "run", model, None).original()
+
+
+def counted(layer):
+    for name in ("total_ops", "total_params"):
+        layer.register_buffer(name, torch.zeros(1))
+    return layer
+
+
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, nn.utils.weight_norm, counted])
+def test_a_checkpoint_of_the_model_as_it_was_given_opens(wrap, tmp_path):
+    """Version 0.4.0 wrote these."""
+    model = make(wrap).eval()
+    write_checkpoint(tmp_path, model, model, {}, None, {})
+    assert torch.equal(amc.load(tmp_path, model=make(wrap, 1))(INPUTS), model(INPUTS))
+    assert SavedRun(tmp_path, model, None).original()

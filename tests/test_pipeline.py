@@ -13,7 +13,7 @@ import pytest
 import torch
 from networks import NETWORKS, conv_bn
 from oracle import fit_statistics
-from test_graph_topologies import PRUNED_THROUGH, Net, conv
+from topologies import PRUNED_THROUGH, Net, conv
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -53,7 +53,7 @@ def prune(model, data, **options):
 
 def run_with(progress, model, data, settings):
     with Job(amc.Settings, {"model": model, "data": data, **vars(settings)}) as job:
-        return pipeline.run(job, progress)
+        return pipeline.run_job(job, progress)
 
 
 def flops_of(model, *inputs):
@@ -116,7 +116,8 @@ def test_kept_names_the_originals_channels(tiny_net, images):
 def test_only_a_classifier_that_lost_nothing_skips_its_recovery(logits):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 3), nn.Unflatten(1, (1, 3)))
-    result = amc.prune(model[:2] if logits else model, torch.randn(64, 4), agent="uniform")
+    x = torch.randn(64, 4)
+    result = amc.prune(model[:2] if logits else model, (x, model[:2](x).argmax(1)), agent="uniform")
     assert ("recovery_steps" in result.summary.counts) != logits
     assert result.summary.models["recovered"].divergence < 1e-3
 
@@ -170,7 +171,7 @@ def test_splits_never_overlap(size, tiny_net, images):
     for boost in (1e-4, 0.25, 1, 8):
         plan = make_plan(graph, range(size), amc.Settings(max_drop=1), boost)
         splits = split(Samples.of(torch.arange(size)), plan, seed=0)
-        parts = {name: set(part.batch().tolist()) for name, part in vars(splits).items()}
+        parts = {name: set(part.batch().tolist()) for name, part in vars(splits).items() if part}
         training = parts.pop("training")
         assert {name: len(part) for name, part in parts.items()} == {
             name: getattr(plan, name) for name in parts

@@ -7,10 +7,17 @@ from torch import nn
 from torch.distributions import Categorical, kl_divergence
 
 import amc
-from amc.envs.adapters import resolve
-from amc.envs.adapters.probabilities import giving_logits
+from amc.data import Samples
+from amc.envs.adapters import resolve, task_of
 from amc.result import Result
 from amc.runs import evaluate
+from amc.task.evidence import Evidence, settle
+from amc.task.kinds import Classes, identity, undo_sigmoid, undo_softmax
+
+
+def settled(adapter, model, inputs):
+    task = task_of(adapter)
+    return settle(task, Evidence.gather(task, model, Samples.of(inputs), "cpu"))
 
 
 def test_every_verb_reports_the_kl_of_the_probabilities(
@@ -49,25 +56,24 @@ def test_the_users_own_methods_get_probabilities():
             return min(float(outputs.max()) for outputs, _ in results)
 
     p, q = torch.tensor([[0.25, 0.75]]), torch.tensor([[0.5, 0.5]])
-    adapter = giving_logits(Mine(), nn.Softmax(1), p)
-    a, b = (adapter.forward(nn.Identity(), x) for x in (p, q))
-    assert float(adapter.divergence(a, b)) == pytest.approx(0.5)
-    assert adapter.score([(a, None)]) == pytest.approx(0.75)
+    task = settled(Mine(), nn.Softmax(1), torch.cat([p, q]))
+    a, b = (task.forward(nn.Identity(), x) for x in (p, q))
+    assert task.classifies and float(task.divergence(a, b)) == pytest.approx(0.5)
+    assert task.score([(a, None)]) == pytest.approx(0.75)
 
 
 def test_a_probability_of_zero_keeps_gradients_finite():
     model, logits = nn.Softmax(1), torch.tensor([[0.0, -85.0, -200.0]], requires_grad=True)
-    adapter = giving_logits(resolve(model), model, logits)
-    (100 * adapter.divergence(adapter.forward(model, logits), torch.zeros(1, 3))).backward()
+    (100 * Classes(undo_softmax).divergence(model(logits), torch.ones(1, 3) / 3)).backward()
     assert logits.grad.isfinite().all()
 
 
 @pytest.mark.parametrize("outputs", [[[2.0, -1.0]], [[0.9, 0.8]], [[0.5, 0.5], [3.0, 0.0]]])
 def test_other_scores_are_left_alone(outputs):
-    adapter = resolve(nn.Identity())
-    assert giving_logits(adapter, lambda _: torch.tensor(outputs), torch.ones(2)) is adapter
+    model = nn.Identity()
+    assert settled(resolve(model), model, torch.tensor(outputs * 2)).kind.link is identity
 
 
 def test_sigmoids_that_are_sure_of_one_class_are_no_softmax():
     adapter, sure = resolve(nn.Sigmoid()), 40 * torch.eye(3) - 20
-    assert giving_logits(adapter, nn.Sigmoid(), sure) is adapter
+    assert settled(adapter, nn.Sigmoid(), sure).kind.link is undo_sigmoid

@@ -59,7 +59,7 @@ def test_it_gives_the_runs_figures():
         "6.5 points (95% interval: 4.4 to 8.6). About 4,400 samples",
         "160×128 the original on a smaller input 60.0% - - 149.00 M",
         "pruned 65.5% 1.80× 5 ms 150.00 M 2.10 M 0.25",
-        "the 1,000 samples of the test data. Timed in ONNX Runtime, 1 thread, batch 1.",
+        "Measured on 1,000 samples of the test data. Timed in ONNX Runtime, 1 thread, batch 1.",
         "mAP against FLOPs",
         "stem 24/32 head 320/1280",
         "the model's output fc, aux",

@@ -100,7 +100,7 @@ def distilled(model, inputs, steps, **recipe):
     pruned, subject = problem.build(widths), problem.subject
     before = copy.deepcopy([pruner.model.state_dict(), pruned.state_dict()])
     keep, samples = pruner.keep(widths), Samples.of(inputs)
-    student = Student(pruned, Teacher(subject.adapter, subject.model, subject.graph.layers), keep)
+    student = Student(pruned, Teacher(subject.task, subject.model, subject.graph.layers), keep)
     optimizer = WhitenedAdam(student.model, pruner.statistics.values(), keep)
     shares = Trainer(student, optimizer, samples, Recipe(**recipe), 0).run(Schedule(steps))
     assert list(shares) == [step / steps for step in range(1, steps + 1)]

@@ -163,6 +163,43 @@ def test_state_is_reset_and_does_not_come_back(kind, count, mode):
     assert held_values(model) == constants
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_holds_no_state_and_loads_at_any_size(kind, tmp_path):
+    model = made(kind, called_on=images(7))
+    before = held_values(model)
+    result = amc.prune(model, images(), flops=0.5, episodes=2, recover=False)
+    assert held_values(model) == before
+    assert held_values(result.model) == held_values(made(kind))
+    assert result.model.b.out_channels < 21
+
+    result.model(images(5))
+    run = result.save(tmp_path / "run")
+    stored = {name for name, x in load_file(run / "model.safetensors").items() if x.any()}
+    assert stored == {"shift", *dict(model.named_parameters())}
+    for instance in (made(kind, 1), made(kind, 1, images(3, 5, 6))):
+        loaded = amc.load(run, model=instance)
+        for batch in (images(3, 5, 6), images(7), images(1, 9, 4)):
+            assert torch.equal(loaded(batch), result.model(batch))
+
+
+@pytest.mark.parametrize("kind", [KeyedByShape, InBuffers])
+def test_every_verb_takes_a_model_that_was_called_in_between(kind, tmp_path):
+    model, batch = made(kind, called_on=images(2)), images(7)
+    result = amc.prune(model, images(), flops=0.5, episodes=2, out=tmp_path / "run")
+    model(batch)
+    (file,) = amc.export(tmp_path / "run", images(), model=model, formats="pt2")
+    program = torch.export.load(file.path)
+    torch.testing.assert_close(program.module()(batch), result.model(batch))
+    assert not any(x.any() for x in program.buffers())
+
+    tuned = amc.finetune(tmp_path / "run", images(), model=model, epochs=1)
+    packed = amc.compress(tmp_path / "run", images(), model=model, epochs=0)
+    for each, name in ((tuned, "tuned"), (packed, "packed.amcz")):
+        assert held_values(each.model) == held_values(made(kind))
+        loaded = amc.load(each.save(tmp_path / name), model=made(kind, 1))
+        assert torch.equal(loaded(batch), each.model(batch))
+
+
 def test_statistics_that_training_learns_are_not_transient():
     class Centred(Base):
         def start(self):

@@ -6,7 +6,6 @@ Every format version that was ever written must keep opening.
 import hashlib
 import json
 import os
-import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from amc.artifacts.changes import Changes, apply, compare, first_difference, misfits, weights_hash
 from amc.artifacts.folder import MANIFEST, UNFINISHED, best_so_far
 from amc.errors import AmcError
+from amc.shell import command_line
 
 FORMAT = "amc-run"
 VERSION = 1
@@ -66,8 +66,12 @@ def write_checkpoint(
     preprocessing: dict[str, Any] | None,
     kept: dict[str, list[int]],
     resolution: Mapping[str, Any] | None = None,
+    original_sha256: str | None = None,
 ) -> None:
-    """Write both files, then prove that they give `pruned` back."""
+    """Write both files, then prove that they give `pruned` back.
+
+    With `original_sha256`, `original` is only the architecture, and need not be trained.
+    """
     changes, tensors = compare(original, pruned)
     weights = safetensors.torch.save(tensors, metadata={"format": "pt"})
     (folder / WEIGHTS).write_bytes(weights)
@@ -77,7 +81,7 @@ def write_checkpoint(
         "source": stored_source(source),
         "preprocessing": preprocessing,
         "resolution": resolution,
-        "original_sha256": weights_hash(original, changes.transient),
+        "original_sha256": original_sha256 or weights_hash(original, changes.transient),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "weights_bytes": len(weights),
         "kept": kept,
@@ -104,7 +108,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         if (best := best_so_far(folder)) is None:
             raise AmcError(
                 f"the run in {folder} is unfinished and has no model yet: "
-                f"--resume {shlex.quote(str(folder))} continues it"
+                f"{command_line('--resume', folder)} continues it"
             )
         folder = best
     manifest = _read_manifest(folder / MANIFEST)

@@ -29,6 +29,7 @@ from amc.artifacts.folder import (
 from amc.artifacts.journal import NO_JOURNAL, Journal
 from amc.errors import AmcError
 from amc.settings import Settings, Tuning, names_code
+from amc.shell import command_line
 
 S = TypeVar("S", Settings, Tuning)
 Saver = Callable[[Path], object]
@@ -103,7 +104,8 @@ class Job(Generic[S]):
                 for folder in self._made:
                     folder.rmdir()
         if full:
-            raise AmcError(f"{error}; make room, then go on with --resume {self.folder}") from error
+            resume = command_line("--resume", self.folder)
+            raise AmcError(f"{error}; make room, then go on with {resume}") from error
 
     def claim_default(self, name: str) -> None:
         """Without a folder so far, take `checkpoints/<name>`, or the next free number."""
@@ -251,10 +253,15 @@ def _read_request(path: Path, kind: type[S]) -> tuple[S, dict[str, Any], bool]:
 
 
 def _storable(name: str, value: Any) -> Any:
-    if name in PATHS and isinstance(value, str | os.PathLike):
+    is_path = isinstance(value, str | os.PathLike)
+    if is_path and (name in PATHS or (name == "model" and _is_run(value))):
         return str(Path(value).expanduser().absolute())
     is_object = name in (*PATHS, "model") and not isinstance(value, str | None)
     return {"again": True} if is_object else value
+
+
+def _is_run(model: str | os.PathLike[str]) -> bool:
+    return len(Path(model).parts) > 1 and os.path.lexists(Path(model, MANIFEST))
 
 
 def _plain(value: Any) -> Any:

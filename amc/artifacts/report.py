@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
@@ -29,7 +30,7 @@ class _Headline:
 
 def render(title: str, summary: Summary, episodes: list[Episode], command: str) -> str:
     """The page. `command` is the one that repeats the run."""
-    quality = wording.quality(summary.final)
+    quality = wording.shown_quality(summary)
     series, cost, plotted = _curve(summary)
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -38,6 +39,7 @@ def render(title: str, summary: Summary, episodes: list[Episode], command: str) 
     return environment.from_string(template).render(
         title=title,
         summary=summary,
+        models=wording.shown_models(summary),
         command=command,
         wording=wording,
         stages=STAGES,
@@ -46,18 +48,20 @@ def render(title: str, summary: Summary, episodes: list[Episode], command: str) 
         headlines=_headlines(summary, quality),
         columns=_columns(summary, quality),
         curve_axes=f"{quality_name(summary, plotted)} against {wording.COSTS[cost]}",
-        curve=cost_chart(series, cost, plotted),
+        curve=quality and cost_chart(series, cost, plotted),
         search=episodes and search_chart(episodes, summary.baselines),
         phases={phase: s for phase, s in summary.seconds.items() if phase != "total"},
     )
 
 
-def _headlines(summary: Summary, quality: str) -> list[_Headline]:
+def _headlines(summary: Summary, quality: str | None) -> list[_Headline]:
     final, original = summary.final, summary.models.get("original")
     detail = "with the original" if quality == "agreement" else "from the original"
     if quality == "score":
         detail = f"from {quality_value(original, quality)}" if original else ""
-    found = [_Headline(quality_name(summary, quality), quality_value(final, quality), detail)]
+    found = []
+    if quality:
+        found += [_Headline(quality_name(summary, quality), quality_value(final, quality), detail)]
     if original and original.latency and final.latency:
         times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
         found.append(_Headline("measured speed-up", wording.speed_up(final, original), times))
@@ -68,18 +72,20 @@ def _headlines(summary: Summary, quality: str) -> list[_Headline]:
     return found
 
 
-def _columns(summary: Summary, quality: str) -> dict[str, list[str]]:
+def _columns(summary: Summary, quality: str | None) -> dict[str, list[str]]:
     """A cell for each model, under each figure that any of them has."""
     original = summary.models.get("original")
     cells: dict[str, Callable[[Figures], str]] = {
-        quality_name(summary, quality): lambda row: quality_value(row, quality),
         "speed-up": lambda row: wording.speed_up(row, original) if original else "-",
         "latency": lambda row: wording.milliseconds(row.latency),
         "FLOPs": lambda row: wording.count(row.flops),
         "parameters": lambda row: wording.count(row.params),
-        "divergence": lambda row: quality_value(row, "divergence"),
     }
-    columns = {name: list(map(cell, summary.models.values())) for name, cell in cells.items()}
+    if quality:
+        cells = {quality_name(summary, quality): partial(quality_value, field=quality)} | cells
+        cells["divergence"] = partial(quality_value, field="divergence")
+    rows = wording.shown_models(summary).values()
+    columns = {name: list(map(cell, rows)) for name, cell in cells.items()}
     return {name: column for name, column in columns.items() if set(column) != {"-"}}
 
 
@@ -93,4 +99,5 @@ def _curve(summary: Summary) -> tuple[dict[str, list[Figures]], str, str]:
         return next(f for f in fields if all(getattr(point, f) is not None for point in points))
 
     cost = first_known(*summary.budget, "flops")
-    return series, cost, first_known("score", "agreement", "divergence")
+    enough = summary.samples >= wording.FEWEST_SAMPLES
+    return series, cost, first_known("score", "agreement", "divergence") if enough else "divergence"

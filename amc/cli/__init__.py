@@ -49,13 +49,13 @@ def _run(arguments: Command, job: Job[Any] | None) -> int:
     if job is None:
         from amc.cli.commands import execute
 
-        return execute(arguments) or 0
+        return execute(arguments)
     assert isinstance(arguments, Train | Finetune)
     try:
         with job:
             from amc.cli.commands import work
 
-            return work(arguments, job) or 0
+            return work(arguments, job)
     except Finished as finished:
         print(finished)
         return 0

@@ -77,7 +77,7 @@ class _OnModel:
     model: Annotated[str, tyro.conf.arg(metavar="MODEL")]
     """mobilenetv2, resnet18, timm:NAME, torchvision:NAME, or file.py:NAME (factory or adapter)."""
     weights: Path | None = None
-    """Trained weights: safetensors or a state dict."""
+    """Trained weights: safetensors or a torch.save file. FILE:KEY picks one of several."""
     images: Images = field(default_factory=Images)
 
 
@@ -85,6 +85,8 @@ class _OnModel:
 class Train(_OnModel):
     """Prune a model to a budget and save the run."""
 
+    run: Annotated[_Run, tyro.conf.Positional] = None
+    """A saved run to prune again. Then only your own model has to be given."""
     model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None  # type: ignore[assignment]
     """mobilenetv2, resnet18, timm:NAME, torchvision:NAME, or file.py:NAME (factory or adapter)."""
     data: Path | None = None
@@ -182,7 +184,7 @@ class Compress:
     model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
     """A model, as for train. With a run, only your own model has to be given."""
     weights: Path | None = None
-    """Trained weights: safetensors or a state dict."""
+    """Trained weights: safetensors or a torch.save file. FILE:KEY picks one of several."""
     images: Images = field(default_factory=Images)
     data: Path | None = None
     """A folder of images or an .npz. Without it, images are synthesised from the model."""

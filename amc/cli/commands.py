@@ -1,9 +1,6 @@
 """Each command: call the library, print what it found, and say what to type next."""
 
-import io
 import os
-import shlex
-import sys
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -17,21 +14,23 @@ from amc.cli.arguments import Command, Compress, Eval, Export, Finetune, Inspect
 from amc.cli.bars import Bars
 from amc.cli.compress import compress_command
 from amc.cli.jobs import command_of, own_model, typed
-from amc.cli.tables import print_curve, print_figures, print_inspection, print_summary
+from amc.cli.tables import exit_status, print_curve, print_figures, print_inspection, print_summary
 from amc.finetuning import tune
 from amc.inspection import architecture, inspect, probes
 from amc.latency import Runtime
 from amc.result import REPORT
 from amc.runs import evaluate, export
 from amc.runtime import pick_device
+from amc.shell import command_line
 from amc.training.team import joined
 
 
-def execute(command: Command) -> None:
+def execute(command: Command) -> int:
+    """Run a command that makes no run, and return its exit status."""
     console = _console()
     match command:
         case Compress():
-            compress_command(command, console)
+            return compress_command(command, console)
         case Inspect():
             _inspect(command, console)
         case Probes():
@@ -40,21 +39,23 @@ def execute(command: Command) -> None:
             _eval(command, console)
         case Export():
             _export(command, console)
+    return 0
 
 
-def work(args: Train | Finetune, job: Job[Any]) -> None:
+def work(args: Train | Finetune, job: Job[Any]) -> int:
     """The commands that make a run."""
     console = _console(quiet=not job.leader)
     with Bars(console) as progress:
         if isinstance(args, Train):
-            from amc.pipeline import run  # the other commands need not wait for stable-baselines3
+            # The other commands need not wait for stable-baselines3.
+            from amc.pipeline import run_job
 
-            results = run(job, progress, default_folder=True)
+            results = run_job(job, progress, default_folder=True)
         else:
             with joined() as team:
                 results = list(filter(None, [tune(job, team, progress, default_folder=True)]))
     if not results:
-        return
+        return 0
     savers = {r.label: partial(r.save, command=command_of(args, job)) for r in results}
     paths = job.publish(savers, results[0].adapter.name)
 
@@ -69,20 +70,23 @@ def work(args: Train | Finetune, job: Job[Any]) -> None:
 
     data, test, weights = (job.inputs[name] for name in ("data", "test_data", "weights"))
     words = ["--data", str(data)] if data and result.adapter.preprocessing is None else []
-    console.print(f"Ship: {typed('export', str(saved), *own_model(job), *words)}", soft_wrap=True)
+    sound = [path for r, path in zip(results, paths, strict=True) if not r.summary.shortfall]
+    for saved in sound[-1:]:
+        ship = typed("export", str(saved), *own_model(job), *words)
+        console.print(f"Ship: {ship}", soft_wrap=True)
+    test = test if result.summary.measured_on == "test" else None
     own_test = not test and result.summary.measured_on == "test"
     needs_data = not own_test and (test or data or "synthetic" in result.summary.counts)
     first = "" if own_test or needs_data else "give the adapter a test_data(), then "
     words = ["--data", str(test or "path/to/test-images")] if needs_data else []
     words += [*own_model(job), *(["--weights", str(weights)] if weights else [])]
     console.print(f"Next: {first}{typed('eval', str(saved), *words)}", soft_wrap=True)
+    return exit_status(result.summary for result in results)
 
 
 def _console(quiet: bool = False) -> Console:
     # A notebook's backend may not be installed here, and the report needs none.
     os.environ.pop("MPLBACKEND", None)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # such as a pipe whose encoding has no ×
-        sys.stdout.reconfigure(errors="replace")
     # Names and paths are the user's text, in which brackets and colons mean nothing.
     return Console(markup=False, emoji=False, highlight=False, quiet=quiet)
 
@@ -101,9 +105,9 @@ def _probes(args: Probes, console: Console) -> None:
     adapter = architecture(args.model, args.weights, asdict(args.images))
     with Bars(console) as progress:
         probes(adapter, args.data, runtime, out, progress)
-    script = shlex.join(["python", str(out / "time_probes.py")])
+    script = command_line("python", out / "time_probes.py")
     console.print(f"On the device, with onnxruntime and numpy: {script}", soft_wrap=True)
-    console.print(f"Then give amc train {shlex.join(['--timings', str(out)])}", soft_wrap=True)
+    console.print(f"Then give amc train {command_line('--timings', out)}", soft_wrap=True)
 
 
 def _export(args: Export, console: Console) -> None:
@@ -127,10 +131,12 @@ def _export(args: Export, console: Console) -> None:
 def _eval(args: Eval, console: Console) -> None:
     with Bars(console) as progress:
         found = evaluate(args.run, args.data, args.model, args.weights, args.device, progress)
-    print_figures(console, found.models, found.metric)
-    unscored = found.models["pruned"].score is None
-    lack = f" They have no labels that give {found.metric}." if unscored else ""
+    pruned = found.models["pruned"]
+    print_figures(console, found.models, found.metric, wording.quality(pruned, found.samples))
+    lack = " They have no labels that give a score." if pruned.score is None else ""
     console.print(f"Measured on {found.samples:,} samples.{lack}")
+    for sentence in wording.certainty(pruned, found.samples, found.metric):
+        console.print(sentence)
     if found.on_own_data:
         console.print(
             "They are from the adapter's data(), which runs train on by default, so the figures "

@@ -4,11 +4,10 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from amc import wording
 from amc.artifacts.folder import DEFAULT_PARENT, free_path
 from amc.cli.arguments import Compress
 from amc.cli.bars import Bars
-from amc.cli.tables import print_figures
+from amc.cli.tables import exit_status, print_summary
 from amc.compression.result import SUFFIX, Compressed, check_new_file
 from amc.errors import AmcError
 from amc.settings import names_code
@@ -19,7 +18,7 @@ NO_FASTER = (
 )
 
 
-def compress_command(args: Compress, console: Console) -> None:
+def compress_command(args: Compress, console: Console) -> int:
     if (source := args.run or args.model) is None:
         raise AmcError("name a run to compress, or give --model")
     out = args.out and args.out.expanduser()
@@ -42,11 +41,12 @@ def compress_command(args: Compress, console: Console) -> None:
     _print_compressed(console, result)
     argument = ", model=<your unpruned model>" if names_code(args.model) else ""
     console.print(f"\nSaved. In Python: amc.load({str(path)!r}{argument})", soft_wrap=True)
+    return exit_status([result.summary])
 
 
 def _print_compressed(console: Console, result: Compressed) -> None:
     summary = result.summary
-    print_figures(console, summary.models, summary.metric)
+    print_summary(console, summary)
     if 4 * summary.models["original"].params < result.original_bytes:
         console.print("The original here is the run's model: see amc eval for what pruning lost.")
     kept, weights = map(sum, zip(*summary.widths.values(), strict=True))
@@ -55,5 +55,4 @@ def _print_compressed(console: Console, result: Compressed) -> None:
         f"the {result.original_bytes:,} of the unpruned float32 parameters."
     )
     console.print(f"Nonzero weights: {kept:,} of {weights:,} ({kept / weights:.2%}).")
-    for sentence in (NO_FASTER, *wording.worth(summary)):
-        console.print(sentence)
+    console.print(NO_FASTER)

@@ -31,7 +31,7 @@ def parse(argv: Sequence[str]) -> Command:
             args=argv or ["--help"],
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
         )
-    if isinstance(command, Train) and not (command.model or command.resume):
+    if isinstance(command, Train) and not (command.model or command.run or command.resume):
         raise UsageError("--model is required")
     if isinstance(command, Finetune) and not (command.run or command.resume):
         raise UsageError("RUN is required")

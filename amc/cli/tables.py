@@ -1,6 +1,6 @@
 """What the commands print when they finish. Everything fits 80 columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rich import box
 from rich.console import Console
@@ -12,15 +12,17 @@ from amc.summary import Figures, Summary
 from amc.wording import count, percent, quality_name, quality_value
 
 
-def print_figures(console: Console, models: dict[str, Figures], metric: str) -> None:
-    """A row for each model, and a column for each figure that was measured."""
+def print_figures(
+    console: Console, models: dict[str, Figures], metric: str, quality: str | None
+) -> None:
+    """A row for each model, and a column for each figure up to `quality`, the best to be shown."""
     rows = list(models.values())
     columns: dict[str, Callable[[Figures], str]] = {}
-    if rows[-1].score is not None:
+    if quality == "score":
         columns[metric] = lambda row: percent(row.score)
-    elif rows[-1].agreement is not None:
+    elif quality == "agreement":
         columns["agreement"] = lambda row: percent(row.agreement)
-    if "original" in models:
+    if quality and "original" in models:
         columns["divergence"] = lambda row: quality_value(row, "divergence")
     columns["FLOPs"] = lambda row: count(row.flops)
     if "original" in models:
@@ -46,15 +48,17 @@ def print_figures(console: Console, models: dict[str, Figures], metric: str) -> 
 
 def print_summary(console: Console, summary: Summary) -> None:
     """The closing table of a run, and what its figures are worth."""
-    print_figures(console, summary.models, summary.metric)
+    if summary.shortfall:
+        console.print(f"\nShortfall: {summary.shortfall}", style="bold red")
+    models = wording.shown_models(summary)
+    print_figures(console, models, summary.metric, wording.shown_quality(summary))
     final, original = summary.final, summary.models["original"]
     if final.latency:
         times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
         speed_up = wording.speed_up(final, original)
         console.print(f"Speed-up: {speed_up}, from {times} ({summary.runtime}).")
     if summary.drop:
-        metric = "agreement" if final.score is None else summary.metric
-        console.print(wording.drop(summary.drop, metric))
+        console.print(wording.drop(summary.drop))
     for sentence in wording.worth(summary):
         console.print(sentence)
     if len(summary.frozen) > 1:  # the layer that gives the output always is
@@ -63,15 +67,21 @@ def print_summary(console: Console, summary: Summary) -> None:
         )
 
 
+def exit_status(summaries: Iterable[Summary]) -> int:
+    """3 if a model was saved, but misses what was asked."""
+    return 3 * any(summary.shortfall for summary in summaries)
+
+
 def print_curve(console: Console, summaries: dict[str, Summary]) -> None:
     """A row for the model of each budget."""
     first = next(iter(summaries.values()))
     rows = {"original": first.models["original"]} | {k: s.final for k, s in summaries.items()}
-    quality = wording.quality(first.final)
-    table = _table("", quality_name(first, quality), "FLOPs", "params", "speed-up")
+    shown = [quality] if (quality := wording.shown_quality(first)) else []
+    table = _table("", *(quality_name(first, q) for q in shown), "FLOPs", "params", "speed-up")
     for label, row in rows.items():
-        value, speed_up = quality_value(row, quality), wording.speed_up(row, rows["original"])
-        table.add_row(label, value, count(row.flops), count(row.params), speed_up)
+        speed_up = wording.speed_up(row, rows["original"])
+        values = (quality_value(row, q) for q in shown)
+        table.add_row(label, *values, count(row.flops), count(row.params), speed_up)
     console.print("", table, "")
 
 

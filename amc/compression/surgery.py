@@ -156,6 +156,8 @@ class Surgery:
 def _stiff(statistics: Statistics) -> Tensor:
     """V, such that `I - V Vᵀ` all but removes the directions in which the inputs are largest."""
     H, mean = statistics.H, statistics.mean[..., None]
-    V, values, _ = torch.svd_lowrank(H + mean @ mean.mT, min(STIFF_DIRECTIONS, H.shape[1]))
+    second = (H + mean @ mean.mT).to("cpu" if H.is_mps else H.device)  # MPS has no QR
+    V, values, _ = torch.svd_lowrank(second, min(STIFF_DIRECTIONS, H.shape[1]))
+    V, values = V.to(H), values.to(H)
     usual = H.diagonal(dim1=1, dim2=2).mean()
     return V * (values / (values + STIFF_FROM * usual)).sqrt()[:, None]

@@ -123,7 +123,9 @@ def _is_matrix(x: Tensor) -> bool:
 
 def _choose(layers: Sequence[Layer], leave_alone: Sequence[str], quantize: str) -> list[Layer]:
     """The layers to prune and quantize. The others keep all their weights."""
-    chosen = [x for x in layers if not any(fnmatchcase(x.weight, f"{p}.*") for p in leave_alone)]
+    chosen = [
+        x for x in layers if not any(fnmatchcase(f"{x.weight}.", f"{p}.*") for p in leave_alone)
+    ]
     if quantize in SIGNS:  # As is usual, the first and last layers are spared: small, and fragile.
         inner = [x for x in layers if x.flops][1:-1]
         chosen = [x for x in chosen if x in inner and (quantize != "pattern" or x.kernel > 1)]

@@ -1,13 +1,16 @@
 """The one form in which the rest of the package sees data."""
 
+import copy
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from amc.data.batches import Batch, as_tensors, check_finite, on_device, take, to_columns
+from amc.data.batches import Batch, as_tensors, check_finite, inputs_of, on_device, take, to_columns
 from amc.data.skipping import BadImage, Skipped
 from amc.errors import AmcError
 
@@ -19,7 +22,8 @@ class Samples:
 
     `fetch` collates the samples at the given positions of the source, and `positions` are the ones
     that this view covers. `notes` are things to tell the user, such as why labels were ignored.
-    `skipped` are the image files that `fetch` has failed on so far.
+    `skipped` are the image files that `fetch` has failed on so far. All views of a source share
+    those, and the digests of the samples that have been read.
     """
 
     def __init__(
@@ -29,6 +33,7 @@ class Samples:
         notes: Iterable[str] = (),
         skipped: Skipped | None = None,
     ) -> None:
+        self._digests: dict[int, bytes] = {}
         self._fetch = fetch
         self._positions = positions
         self.notes = list(notes)
@@ -46,11 +51,17 @@ class Samples:
 
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray | Tensor) -> "Samples":
         """A view of some of the samples. Nothing is read or copied."""
-        positions = self._positions
+        view, positions = copy.copy(self), self._positions
         if isinstance(index, slice):
-            return Samples(self._fetch, positions[index], self.notes, self.skipped)
-        chosen = np.array([positions[i] for i in np.asarray(index).tolist()], dtype=np.int64)
-        return Samples(self._fetch, chosen, self.notes, self.skipped)
+            view._positions = positions[index]
+        else:
+            chosen = [positions[i] for i in np.asarray(index).tolist()]
+            view._positions = np.array(chosen, dtype=np.int64)
+        return view
+
+    def digests(self) -> list[bytes | None]:
+        """A hash of each sample's inputs; None for one that has not been read."""
+        return [self._digests.get(position) for position in self._positions]
 
     def map(self, change: Callable[[Batch], Batch]) -> "Samples":
         """A view in which every batch is passed through `change`."""
@@ -100,5 +111,16 @@ class Samples:
                 self.skipped.add(bad)
             else:
                 check_finite(batch, positions)
+                self._note_digests(batch, positions.tolist())
                 return on_device(batch, device)
         return None
+
+    def _note_digests(self, batch: Batch, positions: list[int]) -> None:
+        """Zeros at the end do not count, since padding depends on the rest of the batch."""
+        if not (new := [i for i, at in enumerate(positions) if at not in self._digests]):
+            return
+        leaves = filter(torch.is_tensor, tree_leaves(inputs_of(batch)))
+        columns = [x.numpy(force=True) for x in leaves if x.shape[:1] == (len(positions),)]
+        for i in new:
+            content = b"".join(column[i].tobytes().rstrip(b"\0") for column in columns)
+            self._digests[positions[i]] = hashlib.sha1(content, usedforsecurity=False).digest()

@@ -1,11 +1,14 @@
 """Share the samples out among the phases of a run."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from amc.data.samples import Samples
-from amc.plan import Plan
+from amc.plan import CHUNK, Plan
+
+MAX_COMPARED = 20_000
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,51 @@ class Splits:
     calibration: Samples
     training: Samples
     """For recovery: everything but the first three."""
+    rare: Samples | None = None
+    """Under `max_drop`, more samples of the classes that `decision` has too few of."""
+
+    def with_rare(self, rows: list[int]) -> "Splits":
+        """These rows of `training` become `rare`. Others stand in, so that every size stays."""
+        order = np.arange(len(self.training))
+        order[rows] = np.resize(np.setdiff1d(order, rows), len(rows))
+        training, start = self.training[order], len(self.reward)
+        reward, calibration = training[:start], training[start : start + len(self.calibration)]
+        rare = self.training[rows]
+        return replace(self, reward=reward, calibration=calibration, training=training, rare=rare)
+
+    def unseen(self, test: Samples | None) -> tuple[Samples, bool, int]:
+        """What to report figures on, without any sample that the run has used.
+
+        Returns the samples, whether they are `test`'s, and how many of `test` were used. Test data
+        that is mostly the run's own data gives way to `check`. All of both must have been read.
+        """
+        used = self._used()
+        shared = used.intersection(test.digests()) if test else set()
+        if test and _tells_apart(test):
+            mostly = 2 * len(shared) > min(len(used), len(test))
+            if shared and not mostly:  # a resumed run has not read again all that it trained on
+                deque(self.training[:MAX_COMPARED].batches(CHUNK), maxlen=0)
+            rest = _without(test, self._used())
+            if len(rest) and not mostly:
+                return rest, True, len(test) - len(rest)
+            return self.unseen(None)[0], False, len(test) - len(rest)
+        if test:
+            return test, True, 0
+        rest = _without(self.check, used)
+        return rest if len(rest) and _tells_apart(self.check) else self.check, False, 0
+
+    def _used(self) -> set[bytes | None]:
+        parts = self.selection, self.decision, self.training, self.rare
+        return {digest for part in parts if part for digest in part.digests()} - {None}
+
+
+def _without(samples: Samples, digests: set[bytes | None]) -> Samples:
+    return samples[[i for i, digest in enumerate(samples.digests()) if digest not in digests]]
+
+
+def _tells_apart(samples: Samples) -> bool:
+    """Inputs that take only a few values, such as categories, recur without being copies."""
+    return 2 * len(set(samples.digests())) > len(samples)
 
 
 def split(samples: Samples, plan: Plan, seed: int) -> Splits:

@@ -103,6 +103,8 @@ class Fakes(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _READERS and _is_plain(args[0]) and not self.is_constant(args[0]):
             return getattr(self.like(args[0]), func.__name__)(*args[1:], **kwargs)
+        if func is Tensor.__getitem__:  # torch 2.11 cannot trace a scalar tensor as an index
+            args = args[0], tree_map_only(_is_fake_index, Tensor.item, args[1])
         if func == _SET_DATA and (_is_plain(args[0]) or args[0].shape == args[1].shape):
             with _autograd(False):
                 return args[0].copy_(args[1])
@@ -114,6 +116,10 @@ class Fakes(TorchFunctionMode):
 
 def _is_plain(leaf: Any) -> bool:
     return type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
+
+
+def _is_fake_index(leaf: Any) -> bool:
+    return isinstance(leaf, FakeTensor) and leaf.ndim == 0 and leaf.dtype == torch.int64
 
 
 def _autograd(enabled: bool) -> Any:

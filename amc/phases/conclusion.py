@@ -3,30 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from amc import wording
 from amc.cost.model import as_one
 from amc.data import Samples
-from amc.envs.adapters import Adapter
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Allocation
-from amc.measure import measure
 from amc.phases.drafting import Draft, Drafter
-from amc.phases.speed import Sized, time_all
-from amc.phases.tolerance import measured_drop
+from amc.phases.speed import Sized, missed_latency, time_all
+from amc.phases.summarising import Unseen
+from amc.phases.tolerance import measured_drop, missed_drop
 from amc.result import Result
 from amc.runtime import release_memory
-from amc.summary import Episode, Figures, Summary
+from amc.summary import Episode, Figures
 
 CURVE = (0.7, 1.4)
 """A single budget gets a curve from the sensitivity rule at these multiples of it."""
 
 
 def conclude(
-    adapter: Adapter, drafter: Drafter, drafts: Sequence[Draft], test: Samples | None
+    drafter: Drafter, drafts: Sequence[Draft], test: Samples | None, split_seed: int
 ) -> list[Result]:
     prepared, pace = drafter.prepared, drafter.pace
     subject, settings = prepared.subject, prepared.settings
-    unseen = prepared.splits.check if test is None else test
+    unseen = Unseen.of(subject, prepared.splits, test, bool(pace.plan.synthetic))
     release_memory()
     tables, extras = _measure(drafter, drafts, unseen)
     for draft in drafts:  # timing needs room for several copies of each model
@@ -44,28 +42,30 @@ def conclude(
         "sensitivity": [*(t["sensitivity"] for t in tables if "sensitivity" in t), *extras],
         "AMC": [list(table.values())[-1] for table in tables],
     }
-    drop = None
+    drop = over = None
     if settings.max_drop is not None:
-        quality = wording.quality(curve["AMC"][0])
-        before, after = (getattr(curve[name][0], quality) for name in ("original", "AMC"))
-        if quality != "divergence":  # or else the test data has nothing to score
-            drop = measured_drop(drafter, drafts[0], unseen, before, after)
+        scores = [curve[name][0].score for name in ("original", "AMC")]
+        drop = measured_drop(drafter, unseen.task, drafts[0], unseen.samples, scores)
+        over = missed_drop(drop, settings.max_drop) if drop else None
 
     results, splits = [], prepared.splits
     everything = splits.check, splits.selection, splits.decision, splits.training
-    for draft, table, label in zip(drafts, tables, settings.labels(), strict=True):
+    for i, (draft, table, label) in enumerate(zip(drafts, tables, settings.labels(), strict=True)):
         episodes = [
             Episode(o.info["error"], o.info["flops"], o.reward, o.info["widths"])
             for o in draft.search.outcomes
             if not o.greedy
         ]
         spent = replace(pace.plan, episodes=len(episodes), recovery_steps=draft.recovery_steps)
-        pruned = replace(draft.finished(), adapter=adapter)
-        summary = Summary(
-            models=table,
-            metric=subject.adapter.metric,
-            measured_on="test" if test else "synthetic" if spent.synthetic else "held-out",
-            samples=len(unseen.without_skipped()),
+        pruned = draft.finished()
+        slow = None
+        if settings.latency and not settings.timings and runtime == str(subject.costing.runtime):
+            times = seconds[str(i)], seconds["original"]
+            slow = missed_latency(draft.problem, draft.model, times, settings, pace.watch)
+        summary = unseen.summary(
+            table,
+            draft.shortfall or over,
+            slow,
             widths={g.name: (len(pruned.kept[g.name]), g.channels) for g in subject.graph.groups},
             frozen=subject.graph.frozen,
             counts={"samples": sum(map(len, everything))}
@@ -76,18 +76,22 @@ def conclude(
             drop=drop,
             baselines=draft.search.baselines,
             curve={name: points for name, points in curve.items() if points},
-            split_seed=settings.seed,
+            split_seed=split_seed,
         )
         results.append(
             Result(
-                **vars(pruned), settings=settings, summary=summary, episodes=episodes, label=label
+                **vars(drafter.rebased(pruned)),
+                settings=settings,
+                summary=summary,
+                episodes=episodes,
+                label=label,
             )
         )
     return results
 
 
 def _measure(
-    drafter: Drafter, drafts: Sequence[Draft], unseen: Samples
+    drafter: Drafter, drafts: Sequence[Draft], unseen: Unseen
 ) -> tuple[list[dict[str, Figures]], list[Figures]]:
     """A table for each draft, and further points of the sensitivity rule's curve."""
     subject, watch = drafter.prepared.subject, drafter.pace.watch
@@ -101,9 +105,7 @@ def _measure(
     flat = {f"{i} {name}": each for i, table in enumerate(tables) for name, each in table.items()}
     models = {name: model for name, (model, _) in flat.items()}
     sizes = {name: size for name, (_, size) in flat.items()}
-    found = measure(
-        subject.adapter, subject.model, models, unseen, subject.device, watch, sizes, share=True
-    )
+    found = unseen.measure(models, watch, sizes, share=True)
     *rows, extras = ({name: found[f"{i} {name}"] for name in t} for i, t in enumerate(tables))
     return [{"original": found["original"], **row} for row in rows], list(extras.values())
 

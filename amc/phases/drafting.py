@@ -9,17 +9,24 @@ import numpy as np
 from torch import nn
 
 from amc.agents.search import Outcome
+from amc.artifacts.program import portable
+from amc.compression.source import Source
 from amc.copying import clone
 from amc.cost.model import Limits
+from amc.data.batches import on_device
+from amc.data.resizing import resized
 from amc.envs.allocation import sensitivity, uniform
 from amc.envs.preparation import ModelProblem, Prepared
 from amc.envs.problem import Policy
+from amc.graph import trace
+from amc.graph.transient import find_transient
 from amc.phases.pacing import Pace
 from amc.phases.recovery import recover
 from amc.phases.selection import (
     Builder,
     build_all,
     carry_over,
+    confirm_against_rule,
     explore,
     finalists,
     race,
@@ -28,7 +35,7 @@ from amc.phases.selection import (
 )
 from amc.phases.speed import confirm_latency
 from amc.pruning.evaluator import Chunk
-from amc.pruning.kept import channels_of
+from amc.pruning.kept import channels_of, compose
 from amc.result import Pruned
 from amc.runtime import release_memory, restore_like
 
@@ -52,6 +59,7 @@ class Draft:
     """The refit that they were built by."""
     search: Search
     recovery_steps: int = 0
+    shortfall: str | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -68,8 +76,8 @@ class Draft:
 class Drafter:
     """The agent searches under the first budget that it gets. Later ones use what it learned."""
 
-    def __init__(self, prepared: Prepared, pace: Pace) -> None:
-        self.prepared, self.pace = prepared, pace
+    def __init__(self, prepared: Prepared, pace: Pace, source: Source) -> None:
+        self.prepared, self.pace, self.source = prepared, pace, source
         self.search = Search()
         self._best: Callable[[], Draft] | None = None
 
@@ -92,7 +100,7 @@ class Drafter:
                 prepared, problem, draft.model, keep, self.pace.recovery(), watch
             )
             draft = replace(draft, models=draft.models | {"recovered": model}, recovery_steps=steps)
-        self.pace.drafts_left -= 1
+        self.pace.drafts_left = max(self.pace.drafts_left - 1, 1)
         return draft
 
     def best_so_far(self) -> Callable[[Path], None] | None:
@@ -100,7 +108,28 @@ class Drafter:
         if self._best is None:
             return None
         self.pace.watch.note("Saving the best model so far. Ctrl-C again skips that.")
-        return self._best().finished().write
+        return self.rebased(self._best().finished()).write
+
+    def rebased(self, pruned: Pruned) -> Pruned:
+        """What was pruned from a run, as a change to that run's own original, so that it loads
+        without the run."""
+        if (run := self.source.run) is None:
+            return pruned
+        subject, saved, adapter = self.prepared.subject, run.checkpoint, run.adapter
+        native = saved.resolution["original"] if saved.resolution else subject.costing.native
+        example = resized(
+            on_device(subject.costing.example, "cpu"),
+            (native[0], native[1]) if run.size and native else None,
+        )
+        model = portable(run.unpruned)
+        find_transient(model, subject.task.forward, example)
+        first = trace(model, subject.task.forward, example, adapter.leave_alone)
+        kept = compose(first, saved.kept, subject.graph, pruned.kept)
+        size = pruned.resolution or (list(run.size) if run.size else None)
+        digest = saved.original_sha256
+        return Pruned(
+            pruned.model, run.unpruned, adapter, kept, size, native, original_sha256=digest
+        )
 
     def _choose(
         self, problem: ModelProblem, rules: dict[str, Policy], selection: Sequence[Chunk]
@@ -111,9 +140,13 @@ class Drafter:
         outcomes: list[Outcome] = []
 
         def winner() -> Policy:
+            if chosen is not None:
+                return chosen
             best = outcomes if carried else shortlist(outcomes)
-            entrants = finalists(problem, best, settings.cold_start and bool(best))
-            return race(problem, entrants, selection, watch) if chosen is None else chosen
+            cold = settings.cold_start and bool(best)
+            found = race(problem, finalists(problem, best, cold), selection, watch)
+            splits, plan = self.prepared.splits, self.prepared.plan
+            return found if cold else confirm_against_rule(problem, found, splits, plan, watch)
 
         def confirmed() -> Policy:
             timed = "latency" in problem.limits and not settings.timings

@@ -20,7 +20,7 @@ AGENT_SECONDS = 0.1
 """What an episode takes beside its scoring."""
 MAX_EPISODES = 1000
 ATTEMPTS = 3
-"""The most drafts that `max_drop` makes."""
+"""The drafts that `max_drop` plans for. It makes more only if none has passed."""
 
 
 class Pace:
@@ -36,6 +36,9 @@ class Pace:
 
     def recovery(self) -> Schedule:
         return Schedule(steps=self.plan.recovery_steps)
+
+    def has_time_for_a_draft(self) -> bool:
+        return True
 
 
 class TimedPace(Pace):
@@ -65,7 +68,8 @@ class TimedPace(Pace):
             preparing += 7 * plan.decision
             posing = 2 * plan.reward + self.groups * plan.probe + plan.renorm
             posing += (views - 1) * (plan.selection + 2 * plan.probe)
-            building = 5 * plan.selection + 3 * plan.renorm + 16 * plan.sequential + plan.decision
+            building = 5 * plan.selection + 5 * plan.renorm + 16 * plan.sequential + plan.decision
+            building += 2 * min(plan.fresh, len(samples) if samples else plan.synthetic)
             measuring = (3 + 3 * max(models, 1)) * (len(test) if test else plan.check)
             measuring += 2 * plan.selection + 2 * plan.renorm + 100 * max(models, 1)
             self.building = building * sample + tracing / 2 + 6 * timing * bool(settings.latency)
@@ -94,6 +98,9 @@ class TimedPace(Pace):
     def recovery(self) -> Schedule:
         return Schedule(seconds=max(self._unclaimed() / self.drafts_left, 1e-9))
 
+    def has_time_for_a_draft(self) -> bool:
+        return self._left(self.measuring) > self.drafting
+
     def _unclaimed(self) -> float:
         """The time that the later drafts' fixed part and the final measuring leave."""
         return self._left(self.measuring + (self.drafts_left - 1) * self.drafting)
@@ -108,7 +115,7 @@ def _time_a_sample(subject: Subject, samples: Samples | None) -> float:
     times = []
     for _ in range(3):
         start = time.monotonic()
-        outputs = subject.adapter.forward(subject.model, batch)
-        subject.adapter.divergence(outputs, outputs).tolist()  # waits for a GPU
+        outputs = subject.task.forward(subject.model, batch)
+        subject.task.divergence(outputs, outputs).tolist()  # waits for a GPU
         times.append(time.monotonic() - start)
     return statistics.median(times) / CHUNK

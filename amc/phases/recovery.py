@@ -10,13 +10,13 @@ from torch import nn
 
 from amc.data.reading import passing_over_bad
 from amc.data.resizing import image_size
-from amc.envs.adapters import Adapter
 from amc.envs.preparation import ModelProblem, Prepared
-from amc.envs.scoring import default_error, score
+from amc.envs.scoring import error_of
 from amc.progress import Progress
 from amc.pruning.distance import distance
 from amc.pruning.evaluator import Chunk
 from amc.pruning.refit import Mask
+from amc.task import Task
 from amc.training.augment import warp
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import SHALLOW, Recipe, Schedule, Trainer
@@ -43,10 +43,10 @@ def recover(
     """The better of `pruned` and a trained copy, and the steps that were taken."""
     subject, journal, selection = prepared.subject, prepared.journal, prepared.selection
     outputs = [problem.evaluator.forward(pruned, chunk.batch) for chunk in selection]
-    if _lost_nothing(subject.adapter, outputs, selection):
+    if _lost_nothing(subject.task, outputs, selection):
         progress.note("Pruning lost next to nothing, so there is nothing to recover.")
         return pruned, 0
-    teacher = Teacher(subject.adapter, subject.model, subject.graph.layers, subject.differentiable)
+    teacher = Teacher(subject.task, subject.model, subject.graph.layers, subject.differentiable)
     student = Student(pruned, teacher, keep, problem.view.size)
     optimizer = WhitenedAdam(student.model, prepared.pruner.statistics.values(), keep)
     samples = passing_over_bad(prepared.splits.training, progress)
@@ -58,7 +58,7 @@ def recover(
     deque(resumably(trainer, schedule, optimizer.tensors(), journal, name, progress), maxlen=0)
 
     trained = student.model.requires_grad_(False)
-    before = score(subject.adapter, problem.error, outputs, selection).error
+    before = error_of(subject.task, problem.error, outputs, selection)
     if problem.error_of(trained, selection) <= before:
         return trained, trainer.steps
     progress.note("Recovery did not help on samples that it had not seen, so it was undone.")
@@ -67,21 +67,23 @@ def recover(
 
 def _can_warp(teacher: Teacher, batch: Any) -> bool:
     """Tints leave the range of the inputs, and a model may take their logarithm."""
-    outputs = teacher.adapter.forward(teacher.model, warp(batch, torch.Generator().manual_seed(0)))
+    outputs = teacher.task.forward(teacher.model, warp(batch, torch.Generator().manual_seed(0)))
     return image_size(batch) is not None and bool(distance(outputs, outputs).isfinite())
 
 
-def _lost_nothing(adapter: Adapter, outputs: list[Any], chunks: Sequence[Chunk]) -> bool:
+def _lost_nothing(task: Task, outputs: list[Any], chunks: Sequence[Chunk]) -> bool:
     """A small distance alone does not settle that: a restored image may show it."""
     references = [chunk.reference for chunk in chunks]
-    if not score(adapter, "distance", outputs, chunks).error <= NEGLIGIBLE:
+    if not error_of(task, "distance", outputs, chunks) <= NEGLIGIBLE:
         return False
-    own = default_error(adapter) == "metric"
-    if own and adapter.score((chunk.reference, chunk.batch) for chunk in chunks) is not None:
-        after, before = (score(adapter, "metric", y, chunks).error for y in (outputs, references))
+    if (
+        task.own_score
+        and task.score((chunk.reference, chunk.batch) for chunk in chunks) is not None
+    ):
+        after, before = (error_of(task, "metric", y, chunks) for y in (outputs, references))
         return after <= before + NEGLIGIBLE
-    if not adapter.is_logits(outputs[0]):
+    if not task.classifies:
         return False
-    found, wanted = torch.cat(outputs), torch.cat(references)
+    found, wanted = (task.kind.table(torch.cat(y)) for y in (outputs, references))
     usual = wanted.mean(0)  # it may dwarf what changes from sample to sample
     return bool(distance(found - usual, wanted - usual) <= NEGLIGIBLE)

@@ -14,12 +14,14 @@ from torch import nn
 from amc.agents.search import Outcome, greedy_after, replay, search
 from amc.artifacts.folder import free_path
 from amc.artifacts.journal import Journal
+from amc.data.splits import Splits
 from amc.envs.allocation import sensitivity
 from amc.envs.preparation import ModelProblem, ScoredProblem
 from amc.envs.problem import Policy, Problem, Score
 from amc.envs.pruning import ChannelPruningEnv
-from amc.envs.scoring import score
+from amc.envs.scoring import error_of
 from amc.envs.warm_start import AroundSensitivity
+from amc.plan import Plan
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
 from amc.settings import Settings
@@ -27,6 +29,9 @@ from amc.settings import Settings
 Builder = Callable[[Policy], nn.Module]
 
 BEST_EPISODES = 6
+FEWEST_FRESH = 64
+SIGNIFICANT, PLAIN = 1.5, 3.5
+"""In standard errors: a lead that counts, and one at which no more samples are needed."""
 
 
 def explore(
@@ -96,7 +101,7 @@ def race(
     problem: ScoredProblem, policies: Sequence[Policy], chunks: Sequence[Chunk], progress: Progress
 ) -> Policy:
     """Successive halving: each round drops the worse half and doubles the samples."""
-    adapter, rounds = problem.subject.adapter, math.ceil(math.log2(len(policies)))
+    task, rounds = problem.subject.task, math.ceil(math.log2(len(policies)))
     outputs: dict[int, list[object]] = {i: [] for i in range(len(policies))}
     for left in progress.track(range(rounds - 1, -1, -1), "select"):
         seen = chunks[: math.ceil(len(chunks) / 2**left)]
@@ -104,9 +109,44 @@ def race(
             trials = problem.evaluator.each((policies[i], fresh) for i in outputs)
             for known, found in zip(outputs.values(), trials, strict=True):
                 known += found
-        errors = {i: score(adapter, problem.error, y, seen).error for i, y in outputs.items()}
+        errors = {i: error_of(task, problem.error, y, seen) for i, y in outputs.items()}
         outputs = {i: outputs[i] for i in sorted(errors, key=errors.__getitem__)[: 2**left]}
     return policies[next(iter(outputs))]
+
+
+def confirm_against_rule(
+    problem: ScoredProblem, winner: Policy, splits: Splits, plan: Plan, progress: Progress
+) -> Policy:
+    """`winner` if it beats the sensitivity rule on samples that played no part in choosing it.
+
+    The best of many candidates on a few samples is partly lucky. It must lead significantly in the
+    search's error, and must not trail in divergence.
+    """
+    rule, evaluator, task = sensitivity(problem), problem.evaluator, problem.subject.task
+    if (winner == rule).all():
+        return rule
+    renorm = evaluator.chunks(splits.calibration[: plan.renorm])
+    models = [evaluator.finish(policy, renorm) for policy in (rule, winner)]
+    # The training samples start with those of the reward, and then those of the calibration.
+    fresh = splits.training[: plan.reward - 1 : -1][: plan.fresh]
+    leads: list[list[float]] = []
+    for start in progress.track(range(0, len(fresh) - plan.chunk + 1, plan.chunk), "confirm"):
+        chunks = evaluator.chunks(fresh[start : start + plan.chunk])
+        outputs = [[evaluator.forward(model, chunks[0].batch)] for model in models]
+        errors = [
+            [error_of(task, e, y, chunks) for e in (problem.error, "divergence")] for y in outputs
+        ]
+        leads.append(np.subtract(errors[0], errors[1]).tolist())
+        if start + plan.chunk >= FEWEST_FRESH and abs(_z_scores(leads)).min() > PLAIN:
+            break
+    in_error, in_divergence = _z_scores(leads)
+    return winner if in_error > SIGNIFICANT and in_divergence > 0 else rule
+
+
+def _z_scores(rows: list[list[float]]) -> np.ndarray:
+    """Each column's mean, in standard errors."""
+    spread = np.std(rows, 0, ddof=1) if len(rows) > 1 else np.inf
+    return np.mean(rows, 0) * len(rows) ** 0.5 / (spread + 1e-12)
 
 
 def build_all(

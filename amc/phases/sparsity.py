@@ -20,10 +20,10 @@ from amc.envs.probing import shape_of
 from amc.envs.problem import Allocation, Decision, Policy
 from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.rewards import log_params
-from amc.envs.scoring import RotatingScore, default_error, episode_sets, score
+from amc.envs.scoring import RotatingScore, episode_sets, error_of
 from amc.envs.subject import Traced
 from amc.envs.warm_start import AroundSensitivity
-from amc.phases.selection import finalists, race, shortlist
+from amc.phases.selection import confirm_against_rule, finalists, race, shortlist
 from amc.plan import Plan
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk, Evaluator
@@ -57,12 +57,12 @@ def choose_counts(
     if settings.agent == "sensitivity" or len(layers) == 1:
         return start
 
-    error = default_error(subject.adapter)
+    error = subject.task.error
     episodes = math.ceil(EPISODES * min(LARGE / target.weights, 1) ** 0.5)
     sets = episode_sets(chunks, plan, error)
     problem = ScoredProblem(
         **vars(allocation),
-        score=RotatingScore(subject.adapter, error, evaluator, sets, start),
+        score=RotatingScore(subject.task, error, evaluator, sets, start),
         costs={"params": allocation.cost},
         reward=log_params,
         subject=subject,
@@ -73,7 +73,8 @@ def choose_counts(
     with closing(search("ddpg", env, len(layers), episodes, settings.seed, False)) as played:
         outcomes = list(progress.track(played, "search", episodes + len(greedy_after(episodes))))
     entrants = finalists(problem, shortlist(outcomes), cold_start=False)
-    return race(problem, entrants, evaluator.chunks(splits.selection), progress)
+    winner = race(problem, entrants, evaluator.chunks(splits.selection), progress)
+    return confirm_against_rule(problem, winner, splits, plan, progress)
 
 
 def one_threshold(layers: Sequence[LayerWeights], allocation: Allocation) -> Policy:
@@ -127,7 +128,7 @@ def _probe(
         policy = np.zeros_like(likely)
         policy[t] = decision.widths[max(at, 0)]
         outputs = evaluator.outputs(policy, chunks)
-        error = score(subject.adapter, "distance", outputs, chunks).error
+        error = error_of(subject.task, "distance", outputs, chunks)
         scale = -math.log(max(1 - error, 0.01)) / max(decision.losses[max(at, 0)], 1e-30)
         decisions.append(replace(decision, losses=scale * decision.losses))
     return replace(allocation, decisions=decisions)

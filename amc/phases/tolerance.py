@@ -3,27 +3,36 @@
 A few hundred samples measure a drop of three points to about ±3, but divergence to a few percent.
 The drop is close to a power of the divergence, and heavily pruned models show which. So a model's
 drop is estimated both ways, directly and from its divergence, and the two are weighed together.
+
+A rare class can be lost whole without moving that drop, so each class has a limit of its own.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from amc.copying import clone
 from amc.data import Samples
-from amc.envs.adapters import Adapter
+from amc.data.splits import Splits
 from amc.envs.allocation import sensitivity
 from amc.envs.costing import View
 from amc.envs.problem import Allocation
 from amc.envs.scoring import ERRORS
+from amc.envs.subject import Traced
 from amc.phases.drafting import Draft, Drafter
 from amc.phases.pacing import ATTEMPTS
+from amc.plan import CHUNK
+from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
 from amc.summary import Drop
+from amc.task import Task
+from amc.task.task import is_table, joined
 
 RUNGS = (0.99, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 0)
 """Shares of the cost at which the sensitivity rule is tried, until it has lost `CLEAR` points."""
@@ -36,9 +45,20 @@ AIM, CLOSE_ENOUGH = 0.9, 0.7
 """Shares of the allowed drop."""
 
 
+JACKKNIFE_GROUPS = 100
+ENOUGH_OF_A_CLASS, SCANNED = 16, 4
+"""How many samples of each class should decide, and how many times the decision set is searched
+for those of rare ones."""
+
+
+def class_limit(allowed: float) -> float:
+    """The points that any one class, label or column may lose."""
+    return 2 * allowed + 3
+
+
 @dataclass(frozen=True)
 class Comparison:
-    """A model beside the original. Without labels, each changed top class counts as lost."""
+    """A model beside the original. Without targets, each changed answer counts as lost."""
 
     points: float
     error: float
@@ -47,18 +67,23 @@ class Comparison:
     divergence: float
 
     @classmethod
-    def of(cls, adapter: Adapter, results: Iterable[tuple[Any, Chunk]]) -> "Comparison":
+    def of(cls, task: Task, results: Iterable[tuple[Any, Chunk]]) -> "Comparison":
         drops, divergences, error = [], [], ERRORS["metric"]
+        rows: list[tuple[Tensor, Tensor, Tensor | None]] = []
         for outputs, chunk in results:
-            drops.append(
-                error(adapter, [outputs], [chunk]) - error(adapter, [chunk.reference], [chunk])
-            )
-            divergences += adapter.divergence(outputs, chunk.reference).tolist()
+            divergences += task.divergence(outputs, chunk.reference).tolist()
+            if task.own_score:
+                after, before = (error(task, [y], [chunk]) for y in (outputs, chunk.reference))
+                drops.append(after - before)
+            else:
+                found, wanted = (task.kind.answers(y).cpu() for y in (outputs, chunk.reference))
+                rows.append((found, wanted, task.targets(outputs, chunk.batch)))
+        points, drops = (float(np.mean(drops)), drops) if drops else _jackknife(task, rows)
         variance = np.var(drops, ddof=1) / len(drops) if len(drops) > 1 else 0.25 / len(divergences)
         # One imagined sample that differs (Agresti and Min, 2005): none so far proves little.
         variance += 1 / len(divergences) ** 2
         divergence = float(np.nan_to_num(np.mean(divergences), nan=1e30, posinf=1e30))
-        return cls(100 * float(np.mean(drops)), 100 * math.sqrt(variance), len(drops), divergence)
+        return cls(100 * points, 100 * math.sqrt(variance), len(drops), divergence)
 
     def bound(self, law: Callable[[float], float]) -> float:
         """The estimated drop plus one standard error. `law` infers a drop from a divergence."""
@@ -68,48 +93,148 @@ class Comparison:
         return inferred + weight * (self.points - inferred) + math.sqrt(weight) * self.error
 
 
-def within_drop(drafter: Drafter, allowed: float) -> Draft:
-    """The smallest of a few drafts that stays within the drop or, if none does, the best."""
-    prepared, watch = drafter.prepared, drafter.pace.watch
-    adapter, costing = prepared.subject.adapter, prepared.subject.costing
-    kind = "params" if prepared.settings.reward == "params" else "flops"
-    chunks = prepared.evaluator().chunks(prepared.splits.decision)
-    costs, rungs = zip(*_ladder(drafter, kind, chunks, allowed), strict=True)
-    law = _law(rungs, labelled=adapter.score((c.reference, c.batch) for c in chunks) is not None)
-    expected = np.maximum.accumulate([(1 + INFERENCE_ERROR) * law(r.divergence) for r in rungs])
-    logs = np.log(expected + 1e-9)
+def _jackknife(
+    task: Task, rows: Sequence[tuple[Tensor, Tensor, Tensor | None]]
+) -> tuple[float, list[float]]:
+    """The drop over all the answers, and pseudo-values whose spread gives its standard error.
 
+    Scores such as R² and F1 are no means over samples, so they cannot be taken batch by batch.
+    """
+    kind, targets = task.kind, joined([row[2] for row in rows])
+    found, wanted = torch.cat([row[0] for row in rows]), torch.cat([row[1] for row in rows])
+
+    def drop(kept: Tensor) -> float:
+        lost = math.nan
+        if targets is not None:
+            lost = kind.score(wanted[kept], targets[kept]) - kind.score(found[kept], targets[kept])
+        lost = 1 - kind.agreement(found[kept], wanted[kept]) if math.isnan(lost) else lost
+        return 1.0 if math.isnan(lost) else lost
+
+    groups = min(JACKKNIFE_GROUPS, len(found))
+    group = torch.randperm(len(found), generator=torch.Generator().manual_seed(0)) % groups
+    whole = drop(group >= 0)
+    return whole, [groups * whole - (groups - 1) * drop(group != g) for g in range(groups)]
+
+
+def set_aside_rare(subject: Traced, splits: Splits, progress: Progress) -> Splits:
+    """Take up to half of each rare class out of training, so that it can be judged on them."""
+    task = subject.task
+
+    def members(samples: Samples) -> Iterator[Tensor | None]:
+        for batch in progress.track(samples.batches(CHUNK, subject.device), "classes"):
+            y = task.forward(subject.model, batch)
+            yield task.kind.members(y, task.targets(y, batch)) if is_table(y) else None
+
+    first = next(members(splits.decision))
+    if first is None or 3 * first.shape[1] > len(splits.training):
+        return splits  # there are no classes, or too many to have a few samples of each
+    decided = torch.cat([x.cpu() for x in members(splits.decision) if x is not None]).sum(0)
+    if (decided >= ENOUGH_OF_A_CLASS).all():
+        return splits
+    scanned = splits.training[: SCANNED * len(splits.decision)]
+    table = torch.cat([x.cpu() for x in members(scanned) if x is not None])
+    wanted = torch.minimum(ENOUGH_OF_A_CLASS - decided, (table.sum(0) + 1) // 2).clamp_min(0)
+    rows = [
+        row for c in decided.argsort() for row in table[:, c].nonzero()[: wanted[c], 0].tolist()
+    ]
+    return splits.with_rare(list(dict.fromkeys(rows))[: len(splits.decision)])
+
+
+def within_drop(drafter: Drafter, allowed: float) -> Draft:
+    """The smallest of a few drafts that stays within the drop. Until one does, each keeps more."""
+    prepared, watch, splits = drafter.prepared, drafter.pace.watch, drafter.prepared.splits
+    task, costing = prepared.subject.task, prepared.subject.costing
+    kind = "params" if prepared.settings.reward == "params" else "flops"
+    chunks = prepared.evaluator().chunks(splits.decision)
+    others = [*prepared.selection, *prepared.evaluator().chunks(splits.rare or splits.decision[:0])]
+
+    def judge(view: View, model: nn.Module) -> tuple[Comparison, float]:
+        """Also the worst class's loss, scaled so that its limit is `allowed` too."""
+        outputs = [view.forward(model, chunk.batch) for chunk in (*chunks, *others)]
+        worst = _worst_loss(task, outputs, [*chunks, *others]) * allowed / class_limit(allowed)
+        return Comparison.of(task, zip(outputs, chunks, strict=False)), worst
+
+    costs, rungs, worsts = zip(*_ladder(drafter, kind, judge, allowed), strict=True)
+    law = _law(rungs, labelled=task.score((c.reference, c.batch) for c in chunks) is not None)
+    inferred = [(1 + INFERENCE_ERROR) * law(rung.divergence) for rung in rungs]
+    logs = np.log(np.maximum.accumulate(np.maximum(inferred, worsts)) + 1e-9)
     gain, bounds = USUAL_GAIN if prepared.settings.recover else 1.0, dict[Draft, float]()
-    for _ in range(ATTEMPTS):
+    lightest = costing.full[kind] - 1
+    for attempt in count(1):
         limit = int(np.interp(math.log(AIM * allowed / gain), logs, costs))
-        if any(abs(limit / d.problem.limits[kind] - 1) < 0.01 for d in bounds):
+        tried = [draft.problem.limits[kind] for draft in bounds]
+        if tried and min(bounds.values()) > allowed:
+            if max(tried) == lightest or not drafter.pace.has_time_for_a_draft():
+                break
+            # Give back a growing share of what was cut, until next to nothing is.
+            share = min(0.05 * 2 ** (attempt - 2), 1)
+            limit = max(limit, math.ceil(max(tried) + share * (lightest - max(tried))))
+        elif attempt > ATTEMPTS or any(abs(limit / each - 1) < 0.01 for each in tried):
             break
         draft = drafter.draft({kind: limit})
-        bounds[draft] = bound = _compare(draft.problem.view, draft.model, chunks).bound(law)
-        share = limit / costing.full[kind]
-        watch.note(f"At {share:.1%} of the {kind}, the drop is put at up to {bound:.1f} points.")
+        found, worst = judge(draft.problem.view, draft.model)
+        bounds[draft] = bound = max(found.bound(law), worst)
+        note = f"At {limit / costing.full[kind]:.1%} of the {kind}, the drop is put at up to "
+        note += f"{found.bound(law):.1f} points"
+        points = worst * class_limit(allowed) / allowed
+        watch.note(note + (f", and {points:.1f} in the worst {task.kind.part}." if worst else "."))
         if CLOSE_ENOUGH * allowed <= bound <= allowed:
             break
         gain = max(bound, 0.01) / math.exp(np.interp(limit, costs[::-1], logs[::-1]))
+
     if passed := [draft for draft, bound in bounds.items() if bound <= allowed]:
         return min(passed, key=lambda draft: draft.problem.limits[kind])
-    watch.note(f"No model was shown to lose at most {allowed:g} points: this one came closest.")
-    return min(bounds, key=bounds.__getitem__)
+    closest = min(bounds, key=bounds.__getitem__)
+    tried_all = "Even the lightest pruning" if max(tried) == lightest else "In the time, pruning"
+    shortfall = (
+        f"{tried_all} was not shown to lose at most {allowed:g} points, and "
+        f"{class_limit(allowed):g} in any one {task.kind.part}. This model came closest."
+    )
+    return replace(closest, shortfall=shortfall)
 
 
 def measured_drop(
-    drafter: Drafter, draft: Draft, samples: Samples, before: float, after: float
-) -> Drop:
-    """The drop between two scores over all the samples, with its interval."""
+    drafter: Drafter, task: Task, draft: Draft, samples: Samples, scores: Sequence[float | None]
+) -> Drop | None:
+    """The drop between the original's and the draft's `scores`, or else in agreement."""
     evaluator, view = drafter.prepared.evaluator(), draft.problem.view
     starts = drafter.pace.watch.track(range(0, len(samples), evaluator.chunk), "measure")
     chunks = (evaluator.chunks(samples[i : i + evaluator.chunk])[0] for i in starts)
-    found = _compare(view, draft.model, chunks)
+    (before, after), metric = scores, task.metric
+    if before is None or after is None:
+        if not is_table(drafter.prepared.selection[0].reference):
+            return None  # the test data has nothing to score
+        task = replace(task, has_targets=False, own_score=None)
+        metric = task.metric if task.kind.name == "unknown" else "agreement"
+    found = Comparison.of(task, ((view.forward(draft.model, c.batch), c) for c in chunks))
     half = (1.96 + 2.4 / max(found.batches - 1, 1)) * found.error  # close to Student's t
     enough = 100 * math.ceil(len(samples) * (1.96 * found.error) ** 2 / 100)
+    if before is None or after is None:
+        before, after = 1, 1 - found.points / 100
     points = 100 * (before - after)
-    low, high = max(points - half, 100 * (before - 1)), min(points + half, 100 * before)
-    return Drop(points, low, high, enough if enough > len(samples) else None)
+    low, high = (
+        max(points - half, 100 * (before - 1)),
+        min(points + half, max(100 * before, points)),
+    )
+    return Drop(points, low, high, enough if enough > len(samples) else None, metric)
+
+
+def missed_drop(drop: Drop, allowed: float) -> str | None:
+    """How the measured drop is over what was allowed, if it is so by a standard error."""
+    if (drop.points + drop.low) / 2 <= allowed:
+        return None
+    return (
+        f"The model loses {drop.points:.1f} points of {drop.metric}, and {allowed:g} were allowed."
+    )
+
+
+def _worst_loss(task: Task, outputs: Sequence[Any], chunks: Sequence[Chunk]) -> float:
+    """In points, of any one class, label or column."""
+    if not is_table(outputs[0]) or (task.own_score and not task.classifies):
+        return 0.0
+    targets = task.all_targets((chunk.reference, chunk.batch) for chunk in chunks)
+    found, wanted = (torch.cat(list(y)).cpu() for y in (outputs, (c.reference for c in chunks)))
+    return 100 * max(task.kind.worst_loss(found, wanted, targets), 0)
 
 
 def _law(rungs: Sequence[Comparison], labelled: bool) -> Callable[[float], float]:
@@ -128,33 +253,33 @@ def _law(rungs: Sequence[Comparison], labelled: bool) -> Callable[[float], float
 
 
 def _ladder(
-    drafter: Drafter, kind: str, chunks: list[Chunk], allowed: float
-) -> Iterator[tuple[int, Comparison]]:
+    drafter: Drafter,
+    kind: str,
+    judge: Callable[[View, nn.Module], tuple[Comparison, float]],
+    allowed: float,
+) -> Iterator[tuple[int, Comparison, float]]:
     """Ever cheaper models: first smaller inputs, for as long as they lose little, then pruning."""
     prepared = drafter.prepared
     costing, (view, *smaller) = prepared.subject.costing, prepared.subject.costing.views
 
-    def compare(view: View, model: nn.Module) -> Comparison:
+    def compare(view: View, model: nn.Module) -> tuple[Comparison, float]:
         if view.size:
             prepared.temper(model, view)
-        return _compare(view, model, chunks)
+        return judge(view, model)
 
     for candidate in smaller if kind == "flops" else ():
-        found = compare(candidate, clone(prepared.subject.model))
-        if found.points > allowed / 2:
+        found, worst = compare(candidate, clone(prepared.subject.model))
+        if max(found.points, worst) > allowed / 2:
             break
         view = candidate
-        yield costing.spans(view)[kind].full, found
+        yield costing.spans(view)[kind].full, found, worst
+
     span = costing.spans(view)[kind]
     problem = prepared.problem({kind: max(span.budget(0.7), span.least)}, view)
     for share in drafter.pace.watch.track(RUNGS, "budget"):
         limit = max(span.budget(share), span.least)
         widths = sensitivity(Allocation(problem.decisions, problem.cost, limit))
-        found = compare(view, problem.evaluator.finish(widths, problem.renorm[:1]))
-        yield limit, found
+        found, worst = compare(view, problem.evaluator.finish(widths, problem.renorm[:1]))
+        yield limit, found, worst
         if limit == span.least or found.points > max(CLEAR, 3 * allowed):
             return
-
-
-def _compare(view: View, model: nn.Module, chunks: Iterable[Chunk]) -> Comparison:
-    return Comparison.of(view.adapter, ((view.forward(model, c.batch), c) for c in chunks))

@@ -14,7 +14,7 @@ from amc.data.reading import passing_over_bad
 from amc.data.resizing import image_size
 from amc.data.splits import Splits
 from amc.envs.costing import View
-from amc.envs.scoring import ERRORS, default_error, score
+from amc.envs.scoring import ERRORS, error_of
 from amc.envs.subject import Traced
 from amc.errors import AmcError
 from amc.phases import recovery
@@ -57,9 +57,9 @@ class Best:
 
     def __init__(self, given: nn.Module, subject: Traced, view: View, batches: list[Batch]) -> None:
         generator = torch.Generator().manual_seed(0)
-        self.view, self.plain = view, len(batches)
+        self.task, self.view, self.plain = subject.task, view, len(batches)
         batches = batches + [warp(x, generator) for x in batches if image_size(x)]
-        self.chunks = [Chunk(x, subject.adapter.forward(subject.model, x), []) for x in batches]
+        self.chunks = [Chunk(x, subject.task.forward(subject.model, x), []) for x in batches]
         model = fast(clone(given), subject.device, lambda m: view.forward(m, batches[0]))
         self.model = model.requires_grad_(False)
         self.start = self._errors(self.model)
@@ -78,12 +78,12 @@ class Best:
 
         Distance alone overlooks how sure a classifier is, and divergence hangs on a few samples.
         """
-        adapter, chunks = self.view.adapter, self.chunks
+        task, chunks = self.task, self.chunks
         outputs = [self.view.forward(model, chunk.batch) for chunk in chunks]
         own = 0.0
-        if default_error(adapter) == "metric":  # no target follows a warp
-            own = score(adapter, "metric", outputs[: self.plain], chunks[: self.plain]).error
-        errors = (ERRORS[name](adapter, outputs, chunks) for name in ("distance", "divergence"))
+        if task.own_score:  # no target follows a warp
+            own = error_of(task, "metric", outputs[: self.plain], chunks[: self.plain])
+        errors = (ERRORS[name](task, outputs, chunks) for name in ("distance", "divergence"))
         return torch.tensor([own, math.sqrt(abs(math.prod(errors)))]).nan_to_num(1)
 
 
@@ -118,9 +118,7 @@ class Tuner:
     def train(self, best: Best, keep: Mask) -> dict[str, int]:
         """Improve on `best`, and return the effort that took."""
         subject, job, progress = self.subject, self.job, self.progress
-        teacher = Teacher(
-            subject.adapter, subject.model, subject.graph.layers, subject.differentiable
-        )
+        teacher = Teacher(subject.task, subject.model, subject.graph.layers, subject.differentiable)
         student = Student(best.model, teacher, keep, best.view.size)
         optimizer = self._optimizer(student.model, keep)
         rate = RECIPE.rate * (self.batch / self.plan.chunk) ** 0.25
@@ -148,7 +146,7 @@ class Tuner:
 
     def _optimizer(self, model: nn.Module, keep: Mask) -> WhitenedAdam:
         subject, plan = self.subject, self.plan
-        count, forward = plan.renorm // plan.chunk, subject.adapter.forward
+        count, forward = plan.renorm // plan.chunk, subject.task.forward
         batches = self.samples[: plan.renorm].batches(plan.chunk, subject.device)
         batches = self.progress.track(batches, "calibrate", count)
         generator = torch.Generator().manual_seed(self.job.settings.seed)

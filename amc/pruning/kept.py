@@ -30,3 +30,14 @@ def mask_of(graph: ChannelGraph, kept: Kept) -> Mask:
             keep[group.bundles] = False
             keep[group.producer.outputs[kept[group.name]]] = True
     return keep
+
+
+def compose(first: ChannelGraph, kept: Kept, second: ChannelGraph, kept_again: Kept) -> Kept:
+    """What two prunings leave, in the first's terms. `second` is the graph of the first's result."""
+    keep, again = mask_of(first, kept), mask_of(second, kept_again)
+    layers, left = {layer.weight: layer for layer in second.layers}, keep.copy()
+    for producer in (group.producer for group in first.groups):
+        survivors = producer.outputs[keep[producer.outputs]]
+        left[survivors[~again[layers[producer.weight].outputs]]] = False
+    left[-1] = True
+    return channels_of(first, left)

@@ -48,7 +48,7 @@ class Moments:
     def mean(self) -> Tensor:
         return self.origin + self.sum / self.count
 
-    def finish(self, centred: bool, shrinkage: float) -> tuple[Tensor, Tensor]:
+    def finish(self, centred: bool, shrinkage: float, floor: float = 1e-6) -> tuple[Tensor, Tensor]:
         """The mean (groups, columns) and the covariance, its diagonal raised by `shrinkage`.
 
         The covariance is (groups, columns, columns), or only its diagonal, (groups, columns),
@@ -64,6 +64,6 @@ class Moments:
             H += outer(mean)
         diagonal = H.diagonal(dim1=1, dim2=2) if self.full else H[:, 0]
         # Dead channels have zero or slightly negative variance: damp relative to the mean too.
-        floor = 1e-6 * diagonal.mean().clamp(min=1e-12)
-        diagonal.clamp_(min=0).mul_(1 + shrinkage).add_(floor)
+        least = floor * diagonal.mean().clamp(min=1e-12)
+        diagonal.clamp_(min=0).mul_(1 + shrinkage).add_(least)
         return mean[:, 0], H if self.full else diagonal

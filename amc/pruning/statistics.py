@@ -204,7 +204,8 @@ class Calibration:
             if not H.isfinite().all():
                 raise AmcError(f"NaN or infinity reaches {layer.weight} on the calibration samples")
             if (gradients := self.sums.pop((layer.weight, "gradients"), Moments())).count:
-                _, G = gradients.finish(centred=False, shrinkage=0.3)
+                # Outputs in unlike units, such as a price and a rate, differ by many powers of ten.
+                _, G = gradients.finish(centred=False, shrinkage=0.3, floor=1e-18)
             else:  # No gradient reaches the outputs from here, so every row counts the same.
                 G = H.new_ones(layer.groups, len(layer.outputs) // layer.groups)
             by_tap = {

@@ -1,10 +1,8 @@
 """What a student is asked to do: follow its teacher, inside as well as at the outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +13,14 @@ from torch.utils._pytree import tree_map_only
 from amc.copying import clone
 from amc.data.resizing import Size, resized
 from amc.graph.channels import Layer
-from amc.outputs import class_labels, output_distance
 from amc.pruning.distance import Pool, distance
 from amc.pruning.folding import Folded
 from amc.pruning.refit import Mask
 from amc.pruning.renorm import lines
 from amc.pruning.tap import Call, Tap
 from amc.runtime import set_format
+from amc.task import Task
 from amc.training.augment import partners
-
-if TYPE_CHECKING:
-    from amc.envs.adapters import Adapter
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class Weights:
 
 @dataclass(frozen=True, eq=False)
 class Teacher:
-    adapter: Adapter
+    task: Task
     model: nn.Module
     layers: Sequence[Layer]
     differentiable: bool = True
@@ -112,14 +107,16 @@ class Student(nn.Module):
 
     def forward(self, lesson: Lesson, weights: Weights, pool: Pool) -> Tensor:
         """The loss."""
-        adapter, (outputs, features) = self.teacher.adapter, self._run(self.model, lesson.batch)
+        task, (outputs, features) = self.teacher.task, self._run(self.model, lesson.batch)
         loss = features[0].new_zeros(())
         if self.teacher.differentiable:
-            divergence = pool(adapter.divergence(outputs, lesson.reference).mean())
-            loss = weights.distance * output_distance(adapter, outputs, lesson.reference, pool)
+            divergence = pool(task.divergence(outputs, lesson.reference).mean())
+            loss = weights.distance * task.kind.distance(outputs, lesson.reference, pool)
             loss = loss + weights.divergence * divergence.log1p()
-            if weights.labels and (y := class_labels(adapter, outputs, lesson.batch)) is not None:
-                loss = loss + weights.labels * _cross_entropy(outputs, y, lesson.share)
+            labelled = weights.labels and task.classifies
+            if labelled and (labels := task.targets(outputs, lesson.batch)) is not None:
+                logits, taught = map(task.kind.table, (outputs, lesson.reference))
+                loss = loss + weights.labels * _cross_entropy(logits, taught, labels, lesson.share)
         if weights.features:
             loss = loss + weights.features * distance(features, lesson.features, pool)
         return loss
@@ -148,7 +145,7 @@ class Student(nn.Module):
             self._folded[model],
             Tap(model, self._layers, visit),
         ):
-            found = self.teacher.adapter.forward(model, batch), features
+            found = self.teacher.task.forward(model, batch), features
         return tree_map_only(Tensor, _full_precision, found) if self.precision else found
 
 
@@ -156,8 +153,13 @@ def _full_precision(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor, share: Tensor | None) -> Tensor:
-    losses = F.cross_entropy(logits, labels, reduction="none")
-    if share is not None:
-        losses = F.cross_entropy(logits, partners(labels), reduction="none").lerp(losses, share)
-    return losses.mean()
+def _cross_entropy(logits: Tensor, taught: Tensor, labels: Tensor, share: Tensor | None) -> Tensor:
+    """Of the labels that the teacher still sees: a flip turns left into right, and a crop may cut
+    the object out. A label of a mixed image needs only its share of the top probability."""
+    parts = [(labels, logits.new_ones(len(labels)) if share is None else share)]
+    parts += [] if share is None else [(partners(labels), 1 - share)]
+    odds, loss = (taught - taught.amax(1, keepdim=True)).exp(), logits.new_zeros(())
+    for label, weight in parts:
+        valid = odds.gather(1, label[:, None])[:, 0] >= weight
+        loss = loss + (valid * weight * F.cross_entropy(logits, label, reduction="none")).mean()
+    return loss

@@ -78,7 +78,7 @@ class Trainer:
         self.steps, self.done, self.rate = 0, 0.0, recipe.rate
         self.generator = torch.Generator().manual_seed(seed)
         self.feed = Feed(samples, recipe.batch, student.device, self.generator, team)
-        teach = partial(student.teacher.adapter.forward, student.teacher.model)
+        teach = partial(student.teacher.task.forward, student.teacher.model)
         crops = augment(example := samples[:2].batch(student.device), True, self.generator)
         large = min(image_size(example) or (0,)) >= MIN_SIDE
         self._strong_until = 1 if large else recipe.strong_until

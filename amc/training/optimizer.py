@@ -11,6 +11,7 @@ from amc.pruning.refit import Mask
 from amc.pruning.statistics import Consumer, Statistics
 
 DAMPING = 0.1
+MAX_BIAS_SPREADS = 4
 MAX_VECTOR_WEIGHTS = 2**19
 """A larger layer that sees one vector a sample is frozen: training it is slow, and overfits."""
 
@@ -54,7 +55,10 @@ class WhitenedAdam:
             if layer.size == (1, 1) and layer.flops > MAX_VECTOR_WEIGHTS:
                 weight.requires_grad_(False)
             if weight.requires_grad and layer.groups == 1 and s.H.dim() == 3:
-                frames[weight] = _whitened(weight, s, keep)
+                frames[weight] = frame = _whitened(weight, s, keep)
+                if layer.bias and layer.kind != "transposed":
+                    bias = model.get_parameter(layer.bias)
+                    frames[bias] = _Frame(bias, _bias_scale(frames[bias].scale, frame))
         self.frames = [frame for frame in frames.values() if frame.parameter.requires_grad]
         self.steps = [
             torch.zeros_like(f.parameter if f.consumer is None else f.consumer.matrix(f.parameter))
@@ -95,6 +99,13 @@ def _whitened(weight: nn.Parameter, statistics: Statistics, keep: Mask) -> _Fram
     values, vectors = torch.linalg.eigh((H * d * d[:, None]).cpu())
     basis = d[:, None] * (vectors * (values.clamp(min=0) + DAMPING).rsqrt()).to(d)
     return _Frame(weight, spread / W.shape[2:].numel() ** 0.5, basis, consumer)
+
+
+def _bias_scale(usual: Tensor, weight: _Frame) -> Tensor:
+    """No more than a few times each output's spread: a price's bias says nothing of a rate's."""
+    return usual.minimum(
+        MAX_BIAS_SPREADS * weight.scale.flatten() * weight.parameter[0].numel() ** 0.5
+    )
 
 
 @torch.no_grad()

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
 from amc.blame import users_code
 from amc.copying import clone, move
@@ -22,8 +21,10 @@ from amc.data.datasets import from_object
 from amc.data.folders import from_folder
 from amc.data.images import Preprocessing
 from amc.errors import AmcError
-from amc.outputs import class_labels
+from amc.graph.transient import stateless
 from amc.plan import CHUNK
+from amc.task import Task
+from amc.task.kinds import Classes, Outputs
 
 PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 
@@ -41,7 +42,7 @@ class Adapter(ABC):
             def forward(self, model, batch):
                 return model(batch["left"], batch["right"])
 
-    The defaults suit a classifier, and compare any other outputs by squared error.
+    What the outputs mean is settled from the samples, wherever these methods are not overridden.
     """
 
     metric: str = "top-1"
@@ -93,28 +94,20 @@ class Adapter(ABC):
         return labels.long()
 
     def is_logits(self, outputs: Any) -> bool:
-        """Whether the outputs are class scores. Say no for embeddings and regression."""
+        """Whether the outputs are class scores. Override it where the data cannot show that."""
         if not isinstance(outputs, Tensor):
             return False
         return outputs.ndim == 2 and outputs.shape[1] > 1 and outputs.is_floating_point()
 
     def divergence(self, outputs: Any, reference: Any) -> Tensor:
         """How far each sample's outputs are from the original's: differentiable, 0 when equal."""
-        if self.is_logits(reference):
-            log_q, log_p = (F.log_softmax(logits.float(), 1) for logits in (outputs, reference))
-            return F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1).clamp_min(0)
-        pairs = zip(_float_outputs(outputs), _float_outputs(reference), strict=True)
-        return torch.stack([_relative_error(*pair) for pair in pairs]).mean(0)
+        return (Classes() if self.is_logits(reference) else Outputs()).divergence(
+            outputs, reference
+        )
 
     def score(self, results: Iterable[tuple[Any, Batch]]) -> float | None:
         """The metric over pairs of (outputs, batch), from 0 to 1 (best); None if there is none."""
-        correct = total = 0
-        for outputs, batch in results:
-            if (labels := class_labels(self, outputs, batch)) is None:
-                return None
-            correct += int((outputs.argmax(1) == labels.to(outputs.device)).sum())
-            total += len(labels)
-        return correct / total if total else None
+        return Task(self.forward, Classes(), given_targets=self.labels).score(results)
 
     @property
     def preprocessing(self) -> dict[str, Any] | None:
@@ -178,23 +171,24 @@ class Adapter(ABC):
             return [self.forward(model, batch) for batch in batches]
 
 
-def _float_outputs(outputs: Any) -> list[Tensor]:
-    """The float tensors with a row for each sample, as the first has, flattened to 2-D."""
-    leaves = [
-        leaf
-        for leaf in tree_leaves(outputs)
-        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim and leaf.numel()
-    ]
-    if not leaves:
-        raise AmcError(
-            f"the model returns {type(outputs).__name__}, with no float tensor to compare: "
-            "return tensors from an adapter's forward()"
-        )
-    return [leaf.float().reshape(len(leaf), -1) for leaf in leaves if len(leaf) == len(leaves[0])]
+def task_of(adapter: Adapter) -> Task:
+    """What the adapter says of its model. The samples settle the rest."""
 
+    def own(method: str) -> Any:
+        overridden = getattr(type(adapter), method) is not getattr(Adapter, method)
+        return getattr(adapter, method) if overridden or method in vars(adapter) else None
 
-def _relative_error(outputs: Tensor, reference: Tensor) -> Tensor:
-    variance = reference.detach().var(correction=0)
-    # A constant reference, such as one number for one sample, has only its size for a scale.
-    scale = torch.where(variance > 0, variance, reference.detach().square().mean())
-    return (outputs - reference).square().mean(1) / scale.clamp_min(1e-12)
+    def forward(model: nn.Module, batch: Batch) -> Any:
+        """Batches are used many times, so a model that changes its input in place gets a copy."""
+        return stateless(adapter.forward)(model, tree_map_only(Tensor, torch.clone, batch))
+
+    # A named classifier with the user's own weights may have been trained for anything.
+    retrained = adapter.source.get("pretrained") is False and adapter.source.get("num_classes")
+    return Task(
+        forward,
+        is_logits=None if retrained else own("is_logits"),
+        given_targets=own("labels") or targets_of,
+        own_divergence=own("divergence"),
+        own_score=own("score"),
+        own_metric=adapter.metric if own("score") else None,
+    )
