@@ -4,6 +4,7 @@ import io
 import shutil
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from test_data_files import classifier, fill, reader, values
 import amc
 from amc.data import files
 from amc.data.reading import passing_over_bad, read_ahead
+from amc.envs.adapters import task_of
 from amc.measure import measure
 from amc.progress import Progress
+from amc.task.kinds import Classes
 
 
 def encoded(kind, size=(64, 64), dtype=np.uint8):
@@ -79,9 +82,9 @@ def test_a_run_gives_the_model_that_it_would_without_the_bad_files(
     for name in ("0.png", "31x.jpg"):
         (dirty / name).write_bytes(encoded("PNG")[:100])
     options = {"input_size": 8, "mean": 0.5, "std": 0.12, "agent": "uniform", "recover": False}
-    a, b = (amc.prune(tiny_net, data, test_data=data, **options) for data in (clean, dirty))
+    a, b = (amc.prune(tiny_net, data, **options) for data in (clean, dirty))
     torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), atol=0, rtol=0)
-    assert a.summary.models == b.summary.models and b.summary.samples == 64
+    assert a.summary.models == b.summary.models and b.summary.counts["samples"] == 64
     assert "Skipped 2 of 66" in caplog.text
 
 
@@ -121,7 +124,14 @@ def test_a_late_one_is_not_measured(late, monkeypatch):
     monkeypatch.setattr(amc.measure, "MAX_BATCH", 2)
     adapter, notes = reader([0, 0, 1, 0, 0, 0, 1, 1, 2, 2, 2, 0]), Notes()
     model = adapter.build()
-    figures = measure(adapter, model, {"same": model}, late, torch.device("cpu"), notes)
+    figures = measure(
+        replace(task_of(adapter), kind=Classes()),
+        model,
+        {"same": model},
+        late,
+        torch.device("cpu"),
+        notes,
+    )
     assert [each.score for each in figures.values()] == [7 / 9] * 2
     assert len(late.without_skipped()) == 9 and "3 of 12" in notes[0]
 

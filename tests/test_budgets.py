@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import gymnasium
 import numpy as np
@@ -17,6 +17,7 @@ from PIL import Image
 from test_pipeline import flops_of, prune, run_with, same_weights, short_plans  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
 import amc
@@ -308,7 +309,8 @@ def test_a_fixed_resolution_goes_into_the_checkpoint_and_its_exports(wide, tmp_p
 
     again = evaluate(run, inputs, model, device="cpu").models
     assert again["original"].flops == flops_of(model, inputs)
-    assert vars(again["pruned"]) == pytest.approx(vars(replace(result.summary.final, latency=None)))
+    expected = asdict(replace(result.summary.final, latency=None))
+    assert tree_leaves(asdict(again["pruned"])) == pytest.approx(tree_leaves(expected))
     [file] = amc.export(run, model=model, formats=["onnx"])
     [found] = InferenceSession(str(file.path)).run(None, {"input": small.numpy()})
     torch.testing.assert_close(torch.tensor(found), result.model(small), rtol=1e-4, atol=1e-4)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from onnxruntime import InferenceSession
+from oracle import fit_statistics
 from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -46,15 +47,16 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     (folder / "net.py").write_text(NET)
     model = resolve(f"{folder}/net.py:build").build().eval()
-    pixels = np.random.default_rng(0).integers(256, size=(128, 8, 8, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(256, 8, 8, 3), dtype=np.uint8)
     inputs = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
-    torch.save(model.state_dict(), folder / "other.pt")
+    torch.save(fit_statistics(model, inputs).state_dict(), folder / "other.pt")
     model[-1].bias.data -= model(inputs).mean(0).detach()
     torch.save(model.state_dict(), folder / "weights.pt")
     labels = model(inputs).argmax(1)
-    np.savez(folder / "data.npz", x=pixels, y=labels.numpy())
+    np.savez(folder / "data.npz", x=pixels[:128], y=labels[:128].numpy())
+    np.savez(folder / "test.npz", x=pixels[128:], y=labels[128:].numpy())
     (folder / "empty").mkdir()
-    return folder, inputs, labels
+    return folder, inputs[128:], labels[128:]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,7 @@ def trained(project):
     folder, *_ = project
     line = (
         f"train --model {folder}/net.py:build --weights weights.pt {IMAGES} --data data.npz "
-        "--test-data data.npz --episodes 2 --no-recover --out 'my [bold] run'"
+        "--test-data test.npz --episodes 2 --no-recover --out 'my [bold] run'"
     )
     with chdir(folder), redirect_stdout(io.StringIO()) as output:
         assert main(shlex.split(line)) == 0
@@ -138,7 +140,7 @@ def test_several_budgets_get_a_folder_each_and_tensorboard_a_log(cli):
 
 
 def test_eval_scores_the_pruned_model_without_its_original(cli, trained):
-    status, output, _ = cli("eval 'my [bold] run' --data data.npz --model net.py:build")
+    status, output, _ = cli("eval 'my [bold] run' --data test.npz --model net.py:build")
     assert status == 0
     assert "original is left out" in output and "divergence" not in output
     assert row(output, "pruned")[1] == row(trained[1], "pruned")[1]
@@ -252,8 +254,9 @@ def test_the_summary_fits_80_columns_and_says_what_it_measured(measured_on, scor
         console, Summary(models, "top-1", measured_on, 1000, {}, {}, {measured_on: 1}, {})
     )
     output = console.file.getvalue()
-    assert " ".join(row(output, "original")) == (
-        "original 100.0% 1.23e-05 999.99 M 100.0% 999.99 M 999.99 M"
+    quality = "100.0% 1.23e-05 " if score else ""
+    assert (
+        " ".join(row(output, "original")) == f"original {quality}999.99 M 100.0% 999.99 M 999.99 M"
     )
     assert says in " ".join(output.split())
     assert ("top-1" in output) == (score is not None)

@@ -49,6 +49,7 @@ class Net(nn.Module):
         super().__init__()
         self.a, self.b = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)
         self.norm, self.head = nn.BatchNorm2d(16), nn.Linear(16, 10)
+        self.norm.running_var.fill_(0.3)
 
     def forward(self, x):
         return self.head(self.b(self.norm(self.a(x)).relu()).relu().mean((2, 3)))

@@ -119,7 +119,7 @@ def test_the_barest_summary_leaves_sections_out():
         render("net", Summary({"pruned": alone}, "", "synthetic", 2, {}, {}, {}, {}), [], "")
     )
     assert "no accuracy is claimed" in page.text and "None" not in page.text
-    assert [tag for tag, _ in page.elements].count("h2") == len(page.charts) == 1
+    assert [tag for tag, _ in page.elements].count("h2") == len(page.charts) == 0
 
 
 def test_matplotlibs_settings_neither_matter_nor_change(monkeypatch):

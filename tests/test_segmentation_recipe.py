@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from oracle import fit_statistics
 from PIL import Image
 from test_docs import ROOT, commands, snippets
 from test_pipeline import short_plans  # noqa: F401
@@ -34,7 +35,7 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Result, "_report", lambda *_: None)
     monkeypatch.delitem(sys.modules, "net", raising=False)
     net = runpy.run_path(shutil.copy(ROOT / "examples/segmentation.py", "net.py"))
-    torch.save(net["UNet"]().state_dict(), "unet.pt")
+    torch.save(fit_statistics(net["UNet"](), net["shapes"](8, seed=0)[0]).state_dict(), "unet.pt")
     [code] = [code for code in snippets(PAGE) if "class Roads" in code]
     Path("segment.py").write_text(code.replace("(256, 256)", "(24, 24)") + VARIANTS)
     for part, count in (("train", 64), ("val", 20)):

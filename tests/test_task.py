@@ -152,7 +152,7 @@ def test_each_of_several_outputs_and_channels_has_its_own_scale():
 def test_max_drop_of_a_regressor_is_in_points_of_r2(labelled):
     model, (x, _, y) = in_units(), draw(2000, 2)
     data = (X, Y * UNITS + OFFSETS) if labelled else X
-    result = amc.prune(model, data, max_drop=2, agent="sensitivity")
+    result = amc.prune(model, data, max_drop=2, agent="sensitivity", recover=False)
     before, after = (((m(x) - OFFSETS) / UNITS - y).square().mean(0) for m in (model, result.model))
     assert ((after - before) / y.var(0)).max() < 0.07
     assert result.summary.drop.metric == ("R²" if labelled else "closeness")
@@ -191,7 +191,7 @@ def test_max_drop_protects_a_rare_class():
         for i, n in ((1000, 10), (1100, 900))
     )
     result = amc.prune(
-        model, data, test_data=(test[0][:900], test[1][:900]), max_drop=1, episodes=4
+        model, data, test_data=(test[0][:900], test[1][:900]), max_drop=1, episodes=4, recover=False
     )
     before, after = (
         float(m(test[0][:900]).argmax(1).float().mean()) for m in (model, result.model)

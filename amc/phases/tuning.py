@@ -27,7 +27,7 @@ from amc.runtime import fast
 from amc.settings import Tuning
 from amc.training.augment import warp
 from amc.training.distil import Student, Teacher
-from amc.training.loop import Schedule, Trainer, overwrite
+from amc.training.loop import SHALLOW, Schedule, Trainer, overwrite
 from amc.training.optimizer import WhitenedAdam
 from amc.training.resuming import resumably
 from amc.training.team import Team
@@ -123,6 +123,9 @@ class Tuner:
         optimizer = self._optimizer(student.model, keep)
         rate = RECIPE.rate * (self.batch / self.plan.chunk) ** 0.25
         recipe = replace(RECIPE, batch=self.batch, rate=rate)
+        if len(teacher.layers) <= SHALLOW:
+            light = replace(recovery.LIGHT.weights, labels=RECIPE.weights.labels)
+            recipe = replace(recipe, weights=light)
         trainer = Trainer(student, optimizer, self.samples, recipe, job.settings.seed, self.team)
 
         schedule, checked = Schedule(self._steps(), self._seconds_left()), torch.tensor(0)

@@ -76,9 +76,11 @@ def settle_and_check(
 
 
 def never_trained(model: nn.Module) -> bool:
-    """Whether the model has batch norms, and none of them has ever seen a batch."""
-    norms = _norms(model)
-    return bool(norms) and not any(map(_has_statistics, norms.values()))
+    """Whether the model has batch norms that can learn, and none of them ever has."""
+    norms = _norms(model).values()
+    learning = [x for x in norms if isinstance(x, nn.modules.batchnorm._BatchNorm)]
+    shifted = any(x.bias is not None and x.bias.any() for x in learning)
+    return bool(learning) and not shifted and not any(map(_has_statistics, norms))
 
 
 def at_initial_values(model: nn.Module) -> bool:
