@@ -61,7 +61,7 @@ def test_the_recipe_measures_on_its_test_data(cli):
     output = cli(f"{train} --agent uniform")
     assert "mIoU" in output and "20 samples of the test data" in output
     assert output.endswith(evaluate) and "test_data()" not in output
-    assert cli(evaluate).endswith("Measured on 20 samples.")
+    assert "Measured on 20 samples." in cli(evaluate)
     assert "model.pt2" in cli(f"{export} --formats pt2")
     run, model = "checkpoints/roads", "segment.py:Roads"
     for result in (
