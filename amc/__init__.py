@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING
 
 import gymnasium
 
-from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
-from amc.settings import Settings, Tuning
+from amc.settings import CompressSettings, Settings, Tuning
 
 __all__ = [
     "Adapter",
@@ -39,23 +38,23 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")
 
 if TYPE_CHECKING:
-    from amc.compressing import compress
     from amc.compression.result import Compressed
     from amc.envs.adapters import Adapter
-    from amc.finetuning import finetune
-    from amc.pipeline import prune
     from amc.result import Result
-    from amc.runs import export, load
+    from amc.workflows.compress import compress
+    from amc.workflows.finetune import finetune
+    from amc.workflows.prune import prune
+    from amc.workflows.saved import export, load
 else:
     _HOMES = {
         "Adapter": "amc.envs.adapters",
         "Compressed": "amc.compression.result",
         "Result": "amc.result",
-        "compress": "amc.compressing",
-        "export": "amc.runs",
-        "finetune": "amc.finetuning",
-        "load": "amc.runs",
-        "prune": "amc.pipeline",
+        "compress": "amc.workflows.compress",
+        "export": "amc.workflows.saved",
+        "finetune": "amc.workflows.finetune",
+        "load": "amc.workflows.saved",
+        "prune": "amc.workflows.prune",
     }
 
     def __getattr__(name: str) -> object:

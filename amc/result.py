@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from amc.artifacts.checkpoint import to_json, write_checkpoint, write_json
-from amc.artifacts.folder import DEFAULT_PARENT, free_path, staged
+from amc.report.summary import Episode, Summary
 from amc.settings import Settings, Tuning
-from amc.summary import Episode, Summary
+from amc.storage.checkpoint import to_json, write_checkpoint, write_json
+from amc.storage.files import DEFAULT_PARENT, free_path, staged
 
 if TYPE_CHECKING:
     from amc.envs.adapters import Adapter
@@ -78,7 +78,7 @@ class Result(Pruned):
 
     def _report(self, command: str) -> str | None:
         try:
-            from amc.artifacts.report import render  # matplotlib takes a second to import
+            from amc.report.page import render  # matplotlib takes a second to import
 
             return render(self.adapter.name, self.summary, self.episodes, command)
         except Exception as error:  # no fault in drawing is worth the model

@@ -1,14 +1,16 @@
 """What a run is asked to do. This module imports no heavy library, so `--help` stays quick."""
 
 import math
+import numbers
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Integral
 from typing import ClassVar, Literal, get_args
 
 from amc.errors import AmcError
-from amc.limits import UNITS, Limit
 
 Agent = Literal["ddpg", "uniform", "sensitivity", "random", "ppo", "td3"]
 Error = Literal["distance", "divergence", "top1", "top5", "metric"]
@@ -18,6 +20,46 @@ RuntimeName = Literal["onnx", "torch"]
 Budget = float | str | Sequence[float | str] | None
 
 LOG_FOLDER = "checkpoints/tensorboard"
+_COUNTS = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}
+UNITS = {"flops": _COUNTS, "params": _COUNTS, "latency": {"us": 1e3, "ms": 1e6, "s": 1e9}}
+"""By kind of budget. Latency is counted in nanoseconds."""
+LEAST_BARE_COUNT = 1000
+"""A smaller number without a unit is more likely a percentage than a count."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    given: float | str
+    """A fraction of the original's cost, or else the text of an amount."""
+    amount: int | None = None
+
+    @classmethod
+    def read(cls, kind: str, given: object) -> "Limit":
+        text = repr(float(given)) if isinstance(given, numbers.Real) else str(given).strip()
+        if match := re.fullmatch(
+            r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?) ?(%|[a-zA-Z]*)", text
+        ):
+            number, unit = float(match[1]), match[2]
+            if unit in ("", "%") and 0 < (fraction := number / (100 if unit else 1)) < 1:
+                return cls(fraction)
+            if unit in UNITS[kind] and (amount := round(number * UNITS[kind][unit])):
+                return cls(match[1] + unit, amount)
+            if not unit and kind != "latency" and number >= LEAST_BARE_COUNT:
+                return cls(str(round(number)), round(number))
+        example = "a time, such as 8ms" if kind == "latency" else "a count, such as 150M"
+        raise AmcError(
+            f"{kind} is the fraction kept, above 0 and below 1 (0.5 or 50%), or {example}, "
+            f"not {given}"
+        )
+
+    def of(self, original: int) -> int:
+        """The most that a model may cost, when its original costs this much."""
+        return self.amount or int(float(self.given) * original)
+
+    @property
+    def label(self) -> str:
+        """For the name of a folder."""
+        return str(self.given) if self.amount else f"{100 * float(self.given):g}"
 
 
 @dataclass(frozen=True)
@@ -187,3 +229,75 @@ def is_several(budget: object) -> bool:
 def check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise AmcError(f"unknown {option} {value!r}: choose from {', '.join(choices)}")
+
+
+Quantizer = Literal["codebook", "ternary", "binary", "pattern", "none"]
+SparsityAgent = Literal["ddpg", "sensitivity", "threshold"]
+
+SIGNS = ("ternary", "binary", "pattern")
+"""The quantizers that have a size of their own, and so need no budget."""
+_BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+
+
+@dataclass(frozen=True)
+class CompressSettings:
+    """The options of `amc compress` and the keywords of `amc.compress`."""
+
+    size: float | str | None = None
+    """The most bytes that the file may have: 500KB, or 0.1 or 10% of four bytes for each of the
+    original's parameters. By default about 0.1, except for ternary, binary and pattern."""
+    params: float | str | None = None
+    """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
+    quantize: Quantizer = "codebook"
+    """Weights share a few values; are -, 0 or +; are signs; are signs in k×k filters; or stay."""
+    agent: SparsityAgent | None = None
+    """What sets each layer's sparsity: the agent, its starting rule, or one magnitude for all.
+    By default ddpg, or sensitivity where surgery follows."""
+    splice: bool = True
+    """Let a weight that was cut come back while retraining."""
+    epochs: float | None = None
+    """Passes over the data in retraining; 0 for none. By default, by the model's cost."""
+    seed: int = 0
+    """The same seed gives the same file."""
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+
+    def __post_init__(self) -> None:
+        check_choice("quantizer", self.quantize, get_args(Quantizer))
+        if self.agent is not None:
+            check_choice("agent", self.agent, get_args(SparsityAgent))
+        check_seed(self.seed)
+        if self.epochs is not None and not 0 <= self.epochs < math.inf:
+            raise AmcError(f"epochs must be 0 or more, not {self.epochs}")
+        if self.size is not None and self.params is not None:
+            raise AmcError("give --size or --params, not both")
+        if self.params is not None and self.quantize in ("binary", "pattern"):
+            raise AmcError(f"{self.quantize} weights are never 0: --params needs another quantizer")
+        _ = self.limit
+
+    @property
+    def limit(self) -> Limit | None:
+        """Of the size or of the weights, whichever was given."""
+        if self.params is not None:
+            return Limit.read("params", self.params)
+        return None if self.size is None else _read_size(self.size)
+
+    @property
+    def label(self) -> str:
+        """The target in a word or two, for the name of a file."""
+        kind = "size" if self.params is None else "params"
+        words = [kind + self.limit.label] if self.limit else []
+        return "-".join(words + [self.quantize] * (self.quantize != "codebook" or not words))
+
+
+def _read_size(given: float | str) -> Limit:
+    match = re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) ?([a-zA-Z]+)", str(given).strip())
+    if match and (amount := int(Decimal(match[1]) * _BYTES.get(match[2].upper(), 0))):
+        return Limit(match[1] + match[2], amount)
+    try:
+        return Limit.read("params", given)
+    except AmcError:
+        raise AmcError(
+            "size is a fraction above 0 and below 1 (0.1 or 10%), or an amount, such as 500KB, "
+            f"not {given}"
+        ) from None

@@ -36,8 +36,8 @@ from amc.graph import trace
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
-from networks import NETWORKS  # noqa: E402
-from oracle import discrepancy, fit_statistics, random_keep, randomize  # noqa: E402
+from support.networks import NETWORKS  # noqa: E402
+from support.oracle import discrepancy, fit_statistics, random_keep, randomize  # noqa: E402
 
 RESULTS = ROOT / "benchmarks/results/architectures.json"
 TABLE = ROOT / "docs/architectures.md"

@@ -26,7 +26,7 @@ from tables import RESULTS, rewrite
 import amc
 from amc.envs.adapters import resolve
 from amc.envs.adapters.builtin import BUILTINS, LeNet5
-from amc.runtime import working
+from amc.model.device import working
 
 Row = dict[str, Any]
 PAGE = Path(__file__).parent.parent / "docs/compress.md"

@@ -112,7 +112,7 @@ def attempt(case: str, folder: Path) -> list[object]:
 
 def main() -> None:
     rows = json.loads(ROWS.read_text()) if ROWS.exists() else {}
-    for name in ("amc.pipeline", "timm"):  # before the fork, and so outside the timings
+    for name in ("amc.workflows.prune", "timm"):  # before the fork, and so outside the timings
         import_module(name)
     with tempfile.TemporaryDirectory() as scratch:
         for case in (case for case in CASES if case not in rows):

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 from amc.data import Samples
 from amc.envs.adapters import resolve
-from amc.measure import measure
-from amc.runtime import fast, working
+from amc.model.device import fast, working
 from amc.training.augment import augment
+from amc.workflows.measure import measure
 
 BATCH = 16
 SCORING_IMAGES = {"fastnas": 32}

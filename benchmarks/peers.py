@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
-from amc.cost.count import count_flops
+from amc.graph.flops import count_flops
 
 Batches = list[tuple[Tensor, Tensor]]
 Criterion = Literal["magnitude", "taylor", "isomorphic"]

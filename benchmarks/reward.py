@@ -13,11 +13,11 @@ import numpy as np
 from tables import RESULTS, write_tables
 
 from amc.envs.adapters import resolve
-from amc.envs.preparation import prepare_for_env
 from amc.envs.pruning import ChannelPruningEnv
-from amc.envs.scoring import ERRORS
 from amc.envs.warm_start import AroundSensitivity
-from amc.runtime import working
+from amc.model.device import working
+from amc.search.scoring import ERRORS
+from amc.workflows.problems import prepare_for_env
 
 POLICIES, SCORED, HELD_OUT = 20, 128, 400
 SIZES = (8, 32, 128)

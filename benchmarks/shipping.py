@@ -20,14 +20,14 @@ import numpy as np
 from tables import MODELS, PAGE, RESULTS, rewrite
 
 import amc
-from amc.artifacts.export import export
+from amc.cost.latency import Runtime, latency_model, time_together
+from amc.cost.latency.probes import build
+from amc.cost.latency.time_probes import interleave, open_session
 from amc.cost.model import FlopsCost
 from amc.data.resizing import resized
 from amc.envs.adapters import resolve
+from amc.exporting.writer import export
 from amc.graph import trace
-from amc.latency import Runtime, latency_model, time_together
-from amc.latency.probes import build
-from amc.latency.time_probes import interleave, open_session
 
 FILE = RESULTS / "shipping.json"
 POLICIES = 10

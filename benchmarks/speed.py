@@ -19,8 +19,8 @@ from tables import RESULTS, write_tables
 
 from amc.envs.adapters import resolve
 from amc.envs.allocation import sensitivity
-from amc.envs.preparation import prepare_for_env
-from amc.runtime import restore_like, working
+from amc.model.device import restore_like, working
+from amc.workflows.problems import prepare_for_env
 
 
 def rate(run: Callable[[], object], images: int, repeats: int = 5) -> float:

@@ -70,7 +70,7 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
         self, model: Any, data: Any = None, *, render_mode: str | None = None, **options: Any
     ) -> None:
         if not isinstance(model, Problem):
-            from amc.envs.preparation import prepare_for_env
+            from amc.workflows.problems import prepare_for_env
 
             known = {*inspect.signature(prepare_for_env).parameters}
             known |= {field.name for field in fields(Settings)}

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from networks import classifier, conv_bn
-from oracle import fit_statistics
+from support.networks import classifier, conv_bn
+from support.oracle import fit_statistics
 
-from amc.cost.count import count_params
-from amc.phases import speed
+from amc.graph.flops import count_params
+from amc.workflows import latency as speed
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ from amc.data import Samples
 from amc.errors import AmcError
 from amc.graph import trace
 from amc.progress import SILENT
-from amc.pruning.pruner import Pruner
+from amc.pruning.cuts.channels import Pruner
 from amc.pruning.ranking import rank_by_surgeon
 
 CPU = torch.device("cpu")
@@ -76,7 +76,7 @@ class Mine(amc.Adapter):
 SEARCH = {"flops": 0.3, "episodes": 4, "error": "top1", "recover": False, "device": "cpu"}
 USERS_SCRIPT = f"""
 import json, amc
-from amc.phases import speed
+from amc.workflows import latency as speed
 speed.time_together = lambda runtime, forward, models, *_, **__: dict.fromkeys(models, 1.0)
 model = amc.prune("mine.py:Mine", workers=2, **{SEARCH}).model
 print(json.dumps({{name: x.tolist() for name, x in model.state_dict().items()}}))

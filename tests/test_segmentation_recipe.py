@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import fit_statistics
 from PIL import Image
+from support.oracle import fit_statistics
 from test_docs import ROOT, commands, snippets
 from test_pipeline import short_plans  # noqa: F401
 

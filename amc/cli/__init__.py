@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from amc.artifacts.job import Finished, Job
 from amc.cli.arguments import Command, Finetune, Train
 from amc.cli.jobs import job_of, next_steps
 from amc.cli.parsing import UsageError, parse
 from amc.cli.streams import guarded_streams
 from amc.errors import AmcError
+from amc.storage.run import Finished, Job
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
-from amc.compression.settings import CompressSettings
-from amc.settings import LOG_FOLDER, RuntimeName, Settings, Tuning
+from amc.settings import LOG_FOLDER, CompressSettings, RuntimeName, Settings, Tuning
 
 
 def seconds(text: str) -> float:

@@ -7,22 +7,22 @@ from typing import Any
 
 from rich.console import Console
 
-from amc import wording
-from amc.artifacts.folder import check_writable
-from amc.artifacts.job import Job
 from amc.cli.arguments import Command, Compress, Eval, Export, Finetune, Inspect, Probes, Train
 from amc.cli.bars import Bars
 from amc.cli.compress import compress_command
 from amc.cli.jobs import command_of, own_model, typed
 from amc.cli.tables import exit_status, print_curve, print_figures, print_inspection, print_summary
-from amc.finetuning import tune
-from amc.inspection import architecture, inspect, probes
-from amc.latency import Runtime
+from amc.cost.latency import Runtime
+from amc.errors import command_line
+from amc.model.device import pick_device
+from amc.parallel import joined
+from amc.report import wording
 from amc.result import REPORT
-from amc.runs import evaluate, export
-from amc.runtime import pick_device
-from amc.shell import command_line
-from amc.training.team import joined
+from amc.storage.files import check_writable
+from amc.storage.run import Job
+from amc.workflows.finetune import tune
+from amc.workflows.inspect import architecture, inspect, probes
+from amc.workflows.saved import evaluate, export
 
 
 def execute(command: Command) -> int:
@@ -48,7 +48,7 @@ def work(args: Train | Finetune, job: Job[Any]) -> int:
     with Bars(console) as progress:
         if isinstance(args, Train):
             # The other commands need not wait for stable-baselines3.
-            from amc.pipeline import run_job
+            from amc.workflows.prune import run_job
 
             results = run_job(job, progress, default_folder=True)
         else:

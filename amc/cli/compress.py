@@ -4,13 +4,13 @@ from dataclasses import asdict
 
 from rich.console import Console
 
-from amc.artifacts.folder import DEFAULT_PARENT, free_path
 from amc.cli.arguments import Compress
 from amc.cli.bars import Bars
 from amc.cli.tables import exit_status, print_summary
 from amc.compression.result import SUFFIX, Compressed, check_new_file
 from amc.errors import AmcError
 from amc.settings import names_code
+from amc.storage.files import DEFAULT_PARENT, free_path
 
 NO_FASTER = (
     "This shrinks the file, not the run time: the model is unpacked to dense float32 weights. "
@@ -23,7 +23,9 @@ def compress_command(args: Compress, console: Console) -> int:
         raise AmcError("name a run to compress, or give --model")
     out = args.out and args.out.expanduser()
     check_new_file(out or free_path(DEFAULT_PARENT / "model", SUFFIX))
-    from amc.compressing import compress  # the other commands need not wait for stable-baselines3
+    from amc.workflows.compress import (
+        compress,  # the other commands need not wait for stable-baselines3
+    )
 
     with Bars(console) as progress:
         result = compress(

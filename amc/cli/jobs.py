@@ -8,11 +8,11 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from amc.artifacts.folder import UNFINISHED, best_so_far
-from amc.artifacts.job import PATHS, Job
 from amc.cli.arguments import Finetune, Train
+from amc.errors import command_line
 from amc.settings import Settings, Tuning, names_code
-from amc.shell import command_line
+from amc.storage.files import UNFINISHED, best_so_far
+from amc.storage.run import PATHS, Job
 
 
 def job_of(args: Train | Finetune, argv: Sequence[str]) -> Job[Any]:

@@ -6,10 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from amc import wording
-from amc.inspection import Inspection
-from amc.summary import Figures, Summary
-from amc.wording import count, percent, quality_name, quality_value
+from amc.report import wording
+from amc.report.summary import Figures, Summary
+from amc.report.wording import count, percent, quality_name, quality_value
+from amc.workflows.inspect import Inspection
 
 
 def print_figures(

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 from amc.cluster.workers import Workers
 from amc.errors import AmcError
+from amc.model.device import pick_device
 from amc.progress import Progress
-from amc.runtime import pick_device
 
 
 @contextmanager

@@ -21,8 +21,8 @@ from ray.exceptions import RayError, RayTaskError
 from amc.cluster.session import Crew
 from amc.cluster.shipping import pack, unpack
 from amc.errors import AmcError, first_line
+from amc.model.device import working
 from amc.progress import Progress
-from amc.runtime import working
 
 ATTEMPTS = 4
 START_SECONDS = 300

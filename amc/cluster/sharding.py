@@ -15,8 +15,8 @@ from amc.cluster.pool import Job, Parcel, Pool
 from amc.cluster.workers import Workers
 from amc.data.batches import Forward, inputs_of, nbytes
 from amc.graph import Layer
+from amc.pruning.cuts.channels import Pruner, Widths
 from amc.pruning.evaluator import Chunk, Evaluator, Trial
-from amc.pruning.pruner import Pruner, Widths
 from amc.pruning.statistics import Calibration, Draws, Statistics, Sums
 
 SHARD_BYTES = 64 << 20

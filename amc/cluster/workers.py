@@ -8,8 +8,8 @@ from torch import nn
 
 from amc.data import Forward
 from amc.graph import Layer
+from amc.pruning.cuts.channels import Pruner
 from amc.pruning.evaluator import Evaluator
-from amc.pruning.pruner import Pruner
 from amc.pruning.statistics import Statistics, calibrate
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from amc.compression.layers import LayerWeights
-from amc.compression.sparsifier import Sparsifier
+from amc.compression.sparsity import Sparsifier
 from amc.compression.surgery import Held
 from amc.compression.target import Target
-from amc.copying import clone
+from amc.graph.copying import clone
 
 TRIES = 6
 CLOSE = 0.01

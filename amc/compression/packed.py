@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from amc.artifacts.changes import Changes, compare, first_difference, weights_hash
-from amc.artifacts.checkpoint import Checkpoint, stored_source
 from amc.compression.coding import decode, encode, footprint
 from amc.compression.header import read_header, write_header
 from amc.compression.streams import Reader, require
 from amc.errors import AmcError
+from amc.storage.changes import Changes, compare, first_difference, weights_hash
+from amc.storage.checkpoint import Checkpoint, stored_source
 
 MAGIC = b"AMCZ"
 VERSION = 1

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import nn
 
-from amc.artifacts.folder import DEFAULT_PARENT, check_writable, free_path, replace_file, writing
-from amc.compression.settings import CompressSettings
 from amc.errors import AmcError
-from amc.summary import Summary
+from amc.report.summary import Summary
+from amc.settings import CompressSettings
+from amc.storage.files import DEFAULT_PARENT, check_writable, free_path, replace_file, writing
 
 SUFFIX = ".amcz"
 

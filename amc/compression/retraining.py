@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from amc.compression.settings import CompressSettings
 from amc.compression.surgery import Held, Surgery
 from amc.compression.target import Target
 from amc.data import Samples
 from amc.errors import AmcError
 from amc.graph import Layer
-from amc.plan import CHUNK, REFERENCE_WORK, work
 from amc.progress import Progress
 from amc.pruning.statistics import Statistics
+from amc.settings import CompressSettings
 from amc.training.distil import Student, Teacher, Weights
 from amc.training.loop import SHALLOW, Recipe, Schedule, Trainer
+from amc.workflows.effort import CHUNK, REFERENCE_WORK, work
 
 if TYPE_CHECKING:
-    from amc.envs.subject import Traced
+    from amc.model.traced import Traced
 
 USUAL_SAMPLES, MAX_EPOCHS = 6500, 30
 """A model that is as slow as MobileNetV2 is shown this many samples."""

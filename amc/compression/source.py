@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from amc.compression.packed import pack
-from amc.cost.count import count_params
 from amc.data import Samples
 from amc.data.resizing import Size, resized
+from amc.graph.flops import count_params
 from amc.progress import Progress
 
 if TYPE_CHECKING:
     from amc.envs.adapters import Adapter
-    from amc.runs import SavedRun
+    from amc.workflows.saved import SavedRun
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,11 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from amc.compression.layers import RECORD_BYTES, Form, LayerWeights
 from amc.compression.packed import packed_bytes
 from amc.compression.rounding import to_eight_bits, to_half
-from amc.compression.settings import SIGNS, CompressSettings
 from amc.compression.source import Source
-from amc.copying import clone
 from amc.errors import AmcError
 from amc.graph import Layer
+from amc.graph.copying import clone
+from amc.settings import SIGNS, CompressSettings
 
 FORMS: dict[str, Form] = {"none": "float", "codebook": "codebook", "ternary": "ternary"}
 USUAL_SIZE, LEAST_BITS = 0.1, 2.5

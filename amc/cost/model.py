@@ -80,14 +80,14 @@ class Polynomial:
 
 
 class FlopsCost(Polynomial):
-    """Multiply-accumulates a sample, as `amc.cost.count.count_flops` would count them."""
+    """Multiply-accumulates a sample, as `amc.graph.flops.count_flops` would count them."""
 
     def __init__(self, graph: ChannelGraph) -> None:
         super().__init__(graph, graph.terms)
 
 
 class ParamsCost(Polynomial):
-    """The parameters of `model`, as `amc.cost.count.count_params` would count them."""
+    """The parameters of `model`, as `amc.graph.flops.count_params` would count them."""
 
     def __init__(self, graph: ChannelGraph, model: nn.Module) -> None:
         terms = [Term(p.numel(), graph.dims_of(name)) for name, p in model.named_parameters()]

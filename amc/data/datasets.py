@@ -17,12 +17,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from amc.blame import users_code
 from amc.data.batches import Batch, concatenate, nbytes, take, to_columns
 from amc.data.samples import Samples
 from amc.data.seeding import peek_seed, reseed, seeded
 from amc.data.skipping import BadImage
-from amc.errors import AmcError, first_line
+from amc.errors import AmcError, first_line, users_code
 
 CACHE_BYTES = 2**28  # of loaded samples, for one source
 MAX_STREAMED, MAX_STREAMED_BYTES = 10_000, 2**30  # read from a source that cannot be indexed

@@ -11,8 +11,8 @@ import numpy as np
 
 from amc.data.classes import Classify, composed, number_labels
 from amc.data.files import EXTENSIONS, SPLITS
+from amc.data.tables import NUMBER, Table, doubtful_comma, read_tables, to_float, width
 from amc.errors import AmcError
-from amc.tables import NUMBER, Table, doubtful_comma, read_tables, to_float, width
 
 _TABLES = (".csv", ".tsv")
 _TABLE_NAME = re.compile(r"label|annotation|metadata|classes|target|truth|^gt$")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from amc.data.samples import Samples
-from amc.plan import CHUNK, Plan
+from amc.workflows.effort import CHUNK, Plan
 
 MAX_COMPARED = 20_000
 

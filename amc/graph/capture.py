@@ -18,9 +18,9 @@ from amc.data import Forward
 from amc.data.seeding import seeded
 from amc.errors import AmcError, first_line
 from amc.graph.fakes import SYMBOLS, Fakes
+from amc.graph.quiet import quietly
 from amc.graph.slicing import copy_with, named_tensors
 from amc.graph.transient import note_transient, transient
-from amc.quiet import quietly
 
 UNKNOWN = -1
 """The size of a dimension that depends on the data."""

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from amc.copying import clone
 from amc.graph.channels import Ids
+from amc.graph.copying import clone
 
 Dim = Ids | None
 """The id of each index along one dimension of a tensor, or None where the size cannot change.

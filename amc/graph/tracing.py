@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from amc.blame import users_code
-from amc.cost.count import count_flops
 from amc.data import Forward
-from amc.errors import AmcError
+from amc.errors import AmcError, users_code
 from amc.graph.bounds import MAX_CHANNELS
 from amc.graph.capture import Op, Program
 from amc.graph.channels import FIXED
+from amc.graph.flops import count_flops
 from amc.graph.flow import Flow, Term, enclosing
 from amc.graph.graph import ChannelGraph, Fault
 from amc.graph.groups import Partition, layer_name, partition

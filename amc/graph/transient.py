@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc.copying import clone, clone_sharing_parameters
 from amc.data import Forward
 from amc.data.seeding import seeded
-from amc.quiet import quietly
+from amc.graph.copying import clone, clone_sharing_parameters
+from amc.graph.quiet import quietly
 
 NOTE = "_amc_transient"
 """The model's attribute that gives the reset of each transient attribute, by its dotted name."""

@@ -14,16 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from amc.blame import users_code
-from amc.copying import clone
 from amc.data import Forward
 from amc.data.batches import inputs_of
 from amc.data.seeding import seeded
-from amc.errors import AmcError
+from amc.errors import AmcError, users_code
 from amc.graph.capture import Program, Value, capture
+from amc.graph.copying import clone
 from amc.graph.flow import Flow, enclosing
+from amc.graph.quiet import quietly
 from amc.graph.slicing import named_tensors
-from amc.quiet import quietly
 
 Method = tuple[str, str]
 """The names of a module and of one of its methods."""

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from amc.data import Forward, Samples
-from amc.plan import CHUNK
+from amc.pruning.batch_norm import Moments, Renorm, watch
+from amc.pruning.cuts.channels import Pruner, Widths
 from amc.pruning.folding import Folded
-from amc.pruning.pruner import Pruner, Widths
-from amc.pruning.renorm import Moments, Renorm, watch
+from amc.workflows.effort import CHUNK
 
 
 @dataclass(frozen=True, eq=False)

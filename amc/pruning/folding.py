@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from amc.graph.channels import Layer
-from amc.pruning.tap import CONVOLUTIONS
+from amc.pruning.hooks import CONVOLUTIONS
 
 
 class Folded(TorchFunctionMode):

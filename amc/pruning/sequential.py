@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from amc.data import Forward
 from amc.graph import Layer
-from amc.pruning.pruner import Pruner, Widths
+from amc.pruning.batch_norm import MAX_GAIN
+from amc.pruning.cuts.channels import Pruner, Widths
+from amc.pruning.hooks import Call, Tap, pick
 from amc.pruning.refit import add_to_output, with_ridge
-from amc.pruning.renorm import MAX_GAIN
 from amc.pruning.statistics import DAMPING, MAX_COLUMNS
-from amc.pruning.tap import Call, Tap, pick
 
 ROWS = 24_000
 MIN_ROWS = 256

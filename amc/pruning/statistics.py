@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from amc.data import Forward
 from amc.errors import AmcError
 from amc.graph.channels import Ids, Layer
+from amc.pruning.hooks import Call, Tap, pick
 from amc.pruning.moments import MAX_COLUMNS, Moments
-from amc.pruning.tap import Call, Tap, pick
 
 ROWS_PER_COLUMN = 16
 MIN_ROWS = 8192

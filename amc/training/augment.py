@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from amc.data.resizing import image_size, is_images
-from amc.training.team import ALONE, Team
+from amc.parallel import ALONE, Team
 
 CROP = 5 / 7
 MIN_SIDE = 128

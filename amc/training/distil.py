@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from amc.copying import clone
 from amc.data.resizing import Size, resized
 from amc.graph.channels import Layer
-from amc.pruning.distance import Pool, distance
+from amc.graph.copying import clone
+from amc.model.device import set_format
+from amc.model.distance import Pool, distance
+from amc.model.task import Task
+from amc.pruning.batch_norm import lines
 from amc.pruning.folding import Folded
+from amc.pruning.hooks import Call, Tap
 from amc.pruning.refit import Mask
-from amc.pruning.renorm import lines
-from amc.pruning.tap import Call, Tap
-from amc.runtime import set_format
-from amc.task import Task
 from amc.training.augment import partners
 
 

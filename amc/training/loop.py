@@ -13,13 +13,13 @@ from torch.utils.checkpoint import CheckpointError
 
 from amc.data import Samples
 from amc.data.resizing import image_size, output_shapes
-from amc.plan import CHUNK
+from amc.model.distance import alone
+from amc.parallel import ALONE, Team
 from amc.progress import SILENT, Progress
-from amc.pruning.distance import alone
 from amc.training.augment import MIN_SIDE, augment, mix, warp
 from amc.training.distil import Lesson, Student, Weights
-from amc.training.feed import Feed
-from amc.training.team import ALONE, Team
+from amc.training.loader import Feed
+from amc.workflows.effort import CHUNK
 
 SHALLOW = 8
 """A model with no more layers than this needs little guidance."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from amc.artifacts.journal import Journal
 from amc.progress import Progress
+from amc.storage.journal import Journal
 from amc.training.loop import Schedule, Trainer, overwrite
 
 

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from amc.blame import users_code
-from amc.copying import clone, move
 from amc.data import Batch, Samples
 from amc.data.arrays import from_npz
 from amc.data.batches import inputs_of, targets_of
 from amc.data.datasets import from_object
 from amc.data.folders import from_folder
 from amc.data.images import Preprocessing
-from amc.errors import AmcError
+from amc.errors import AmcError, users_code
+from amc.graph.copying import clone, move
 from amc.graph.transient import stateless
-from amc.plan import CHUNK
-from amc.task import Task
-from amc.task.kinds import Classes, Outputs
+from amc.model.kinds import Classes, Outputs
+from amc.model.task import Task
+from amc.workflows.effort import CHUNK
 
 PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from amc.blame import users_code
-from amc.errors import AmcError
+from amc.errors import AmcError, users_code
 
 
 def import_object(spec: str) -> Any:

@@ -7,7 +7,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from amc.artifacts.changes import PROFILER_BUFFERS
+from amc.storage.changes import PROFILER_BUFFERS
 
 
 def remove_profiler(model: nn.Module) -> None:

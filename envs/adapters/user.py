@@ -9,9 +9,6 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from amc.artifacts.checkpoint import Checkpoint
-from amc.blame import users_code
-from amc.copying import clone
 from amc.data.seeding import seeded
 from amc.envs.adapters.base import Adapter, Build
 from amc.envs.adapters.files import import_object
@@ -19,10 +16,12 @@ from amc.envs.adapters.named import NamedAdapter, by_name
 from amc.envs.adapters.options import Size, Statistic, set_preprocessing
 from amc.envs.adapters.plain import fold_parametrizations, remove_profiler
 from amc.envs.adapters.weights import Weights
-from amc.errors import AmcError
+from amc.errors import AmcError, users_code
+from amc.graph.copying import clone
 from amc.graph.slicing import named_tensors
 from amc.graph.transient import NOTE, stateless, transient, with_history
 from amc.settings import names_code
+from amc.storage.checkpoint import Checkpoint
 
 
 class ModuleAdapter(Adapter):

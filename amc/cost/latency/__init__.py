@@ -1,0 +1,17 @@
+"""How long a model takes on a runtime: timed, and predicted for other widths."""
+
+from amc.cost.latency.folder import write_probes
+from amc.cost.latency.model import LatencyModel
+from amc.cost.latency.profiling import latency_model
+from amc.cost.latency.runtimes import Runtime, time_files, time_together
+from amc.cost.latency.work import traffic_cost
+
+__all__ = [
+    "LatencyModel",
+    "Runtime",
+    "latency_model",
+    "time_files",
+    "time_together",
+    "traffic_cost",
+    "write_probes",
+]

@@ -1,0 +1,1 @@
+"""The model to work on: how it is called, traced and checked, and what its outputs mean."""

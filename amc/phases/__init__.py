@@ -1,1 +1,0 @@
-"""The phases that `pipeline`, `finetuning` and `compressing` put in order."""

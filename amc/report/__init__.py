@@ -1,0 +1,1 @@
+"""A run's figures: as data, in words, and as a page."""

@@ -1,0 +1,1 @@
+"""Choose a policy in a search space: probe it, let an agent play, and select the winner."""

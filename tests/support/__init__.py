@@ -1,0 +1,6 @@
+"""Code that several test files share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/fixtures"
