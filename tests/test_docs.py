@@ -3,36 +3,22 @@
 import ast
 import re
 import runpy
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from test_pipeline import short_plans  # noqa: F401
+from support import ROOT
+from support.manual import commands, snippets, text
 
 import amc
 from amc.cli import main
 from amc.cli.parsing import parse
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.usefixtures("short_plans")
+
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def text(page):
-    return page.read_text(encoding="utf-8")
-
-
-def commands(page):
-    """The arguments of each indented line that calls amc."""
-    lines = re.findall(r"^    (\S.*)", text(page).replace("\\\n", " "), re.MULTILINE)
-    found = (re.search(r"(?:^|[ ])amc[ .]([a-z]+ .*)", line) for line in lines)
-    return [shlex.split(match[1], comments=True) for match in found if match]
-
-
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)
 
 
 @each_page

@@ -1,16 +1,16 @@
 """The example adapters, from their files to a pruned model."""
 
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT
 from torch.utils.flop_counter import FlopCounterMode
 
 import amc
 from amc.envs.adapters import resolve
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from support import ROOT
+from support.manual import commands, snippets
 from support.oracle import fit_statistics
-from test_docs import ROOT, commands, snippets
-from test_pipeline import short_plans  # noqa: F401
 
 import amc
 from amc.cli import main
 from amc.result import Result
+
+pytestmark = pytest.mark.usefixtures("short_plans")
 
 PAGE = ROOT / "docs/adapters.md"
 VARIANTS = """

@@ -11,12 +11,12 @@ from contextlib import chdir, redirect_stdout
 from dataclasses import fields, replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from onnxruntime import InferenceSession
 from rich.console import Console
-from support.oracle import fit_statistics
+from support import ROOT
+from support.project import FLOPS, IMAGES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import amc
@@ -26,37 +26,6 @@ from amc.cli.tables import print_summary
 from amc.envs.adapters import resolve
 from amc.envs.adapters.builtin import LeNet5
 from amc.report.summary import Figures, Summary
-
-NET = """
-from torch import nn
-
-def build():
-    return nn.Sequential(
-        nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(),
-        nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU(),
-        nn.Flatten(), nn.Linear(256, 4),
-    )
-"""
-FLOPS = 3 * 16 * 9 * 36 + 16 * 16 * 9 * 16 + 256 * 4
-IMAGES = "--input-size 8 --mean 0.5 --std 0.25"
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    """A user's folder: a model, its weights, and images labelled as it predicts them."""
-    folder = tmp_path_factory.mktemp("project")
-    (folder / "net.py").write_text(NET)
-    model = resolve(f"{folder}/net.py:build").build().eval()
-    pixels = np.random.default_rng(0).integers(256, size=(256, 8, 8, 3), dtype=np.uint8)
-    inputs = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
-    torch.save(fit_statistics(model, inputs).state_dict(), folder / "other.pt")
-    model[-1].bias.data -= model(inputs).mean(0).detach()
-    torch.save(model.state_dict(), folder / "weights.pt")
-    labels = model(inputs).argmax(1)
-    np.savez(folder / "data.npz", x=pixels[:128], y=labels[:128].numpy())
-    np.savez(folder / "test.npz", x=pixels[128:], y=labels[128:].numpy())
-    (folder / "empty").mkdir()
-    return folder, inputs[128:], labels[128:]
 
 
 @pytest.fixture(scope="module")
@@ -69,17 +38,6 @@ def trained(project):
     with chdir(folder), redirect_stdout(io.StringIO()) as output:
         assert main(shlex.split(line)) == 0
     return folder / "my [bold] run", output.getvalue()
-
-
-@pytest.fixture
-def cli(project, capsys, monkeypatch):
-    monkeypatch.chdir(project[0])
-
-    def call(line):
-        status = main(shlex.split(line))
-        return status, *capsys.readouterr()
-
-    return call
 
 
 def row(output, name):
@@ -234,7 +192,7 @@ def test_time_limits(text, seconds):
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (Path(__file__).parent.parent / "docs" / "cli.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
     flags = [field.name.replace("_", "-") for field in fields(amc.Settings)]
     assert [f for f in flags if f"`--{f}`" not in manual and f"`--no-{f}`" not in manual] == []
 

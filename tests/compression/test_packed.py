@@ -7,12 +7,12 @@ import random
 import struct
 import tracemalloc
 import zlib
-from pathlib import Path
 
 import pytest
 import torch
+from support import FIXTURES
 from support.amcz_reader import TYPES, File
-from test_checkpoint import INPUTS, Net
+from support.awkward_net import INPUTS, Net
 from torch import nn
 
 from amc import AmcError
@@ -21,7 +21,7 @@ from amc.compression.streams import number
 from amc.envs.adapters.builtin import LeNet5
 from amc.storage.changes import weights_hash
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "v1.amcz"
+VERSION_1 = FIXTURES / "v1.amcz"
 SOURCE = {"model": "net.py:Net"}
 PREPROCESSING = {"input_size": [3, 2, 2], "mean": [0.5] * 3, "std": [0.25] * 3}
 RESOLUTION = {"original": [4, 4], "pruned": [2, 2]}

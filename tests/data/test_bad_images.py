@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from test_data_files import classifier, fill, reader, values
+from support.image_folders import classifier, fill, reader, values
+from support.runs import Notes
 
 import amc
 from amc.data import files
 from amc.data.reading import passing_over_bad, read_ahead
 from amc.envs.adapters import task_of
 from amc.model.kinds import Classes
-from amc.progress import Progress
 from amc.workflows.measure import measure
 
 
@@ -34,10 +34,6 @@ def claiming(width, height):
     png = encoded("PNG")
     header = b"IHDR" + struct.pack(">II", width, height) + png[24:29]
     return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
-
-
-class Notes(Progress, list):
-    note = list.append
 
 
 @pytest.mark.parametrize(

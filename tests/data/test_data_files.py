@@ -6,6 +6,7 @@ import timm
 import torch
 import torchvision
 from PIL import Image
+from support.image_folders import classifier, fill, reader, values
 from torch import nn
 
 from amc.envs.adapters import Adapter, rebuild, resolve
@@ -14,25 +15,8 @@ from amc.errors import AmcError
 GREY = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
 
 
-def classifier(classes=3):
-    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, classes))
-    return resolve(model, input_size=8, mean=0, std=1)
-
-
 def named(name):
     return rebuild({"model": name}, None, pretrained=False)
-
-
-def fill(root, *names):
-    """Flat images whose value is their position in `names`."""
-    for value, name in enumerate(names):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("L", (8, 8), value).save(root / name, "PNG")
-    return root
-
-
-def values(x):
-    return (x[:, 0, 0, 0] * 255).round().tolist()
 
 
 @pytest.mark.parametrize(
@@ -152,16 +136,6 @@ def test_val_is_numbered_as_train_is(given, tmp_path):
     assert classifier().samples(tmp_path / given, test=True).batch()[1].tolist() == [0, 2]
     samples = classifier().samples(fill(tmp_path, "val/d/1.png") / given, test=True)
     assert samples.batch().shape == (3, 3, 8, 8) and "d is none of" in samples.notes[-1]
-
-
-def reader(answers):
-    """A classifier that gives `answers[value]` for a flat image of that value."""
-
-    class Reader(nn.Module):
-        def forward(self, x):
-            return torch.eye(max(answers) + 1)[[answers[int(v)] for v in values(x)]]
-
-    return resolve(Reader(), input_size=8, mean=0, std=1)
 
 
 @pytest.mark.parametrize(

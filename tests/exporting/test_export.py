@@ -20,8 +20,8 @@ from support.oracle import fit_statistics
 from torch import nn
 
 import amc
-from amc.artifacts import export as exporter
 from amc.data import Samples
+from amc.exporting import writer as exporter
 from amc.exporting.destination import default_folder
 from amc.exporting.onnx_graph import feed, to_onnx
 from amc.exporting.writer import export

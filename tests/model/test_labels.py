@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from test_bad_images import Notes
+from support.runs import Notes
 from torch import nn
 
 from amc import AmcError

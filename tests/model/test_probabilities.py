@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_pipeline import prune, short_plans  # noqa: F401
+from support.runs import prune
 from torch import nn
 from torch.distributions import Categorical, kl_divergence
 
@@ -13,6 +13,8 @@ from amc.model.evidence import Evidence, settle
 from amc.model.kinds import Classes, identity, undo_sigmoid, undo_softmax
 from amc.result import Result
 from amc.workflows.saved import evaluate
+
+pytestmark = pytest.mark.usefixtures("short_plans")
 
 
 def settled(adapter, model, inputs):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import FIXTURES
+from support.awkward_net import INPUTS, Net
 from torch import nn
 
 import amc
@@ -17,33 +19,7 @@ from amc.report.summary import Episode, Figures, Summary
 from amc.storage.changes import weights_hash
 from amc.storage.files import check_writable
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "run-v1"
-INPUTS = torch.linspace(-1, 1, 2 * 3 * 4 * 4).view(2, 3, 4, 4)
-
-
-class Net(nn.Module):
-    """One of everything that a state dict alone would lose. The fixture depends on this class."""
-
-    def __init__(self, width=6, bias=False):
-        super().__init__()
-        self.conv = nn.Conv2d(3, width, 1, bias=bias)
-        self.bn = nn.BatchNorm2d(width)
-        self.register_buffer("gain", torch.rand(width), persistent=False)
-        self.shift = torch.rand(width)
-        self.norm = nn.LayerNorm(width)
-        self.first = nn.Linear(width, width)
-        self.second = nn.Linear(width, width)
-        self.second.weight = self.first.weight
-        self.splits = [width // 2, width // 2]
-        self.sizes = {0: (width, float("inf"))}
-        self.head = nn.Linear(width // 2, 2)
-        self.head.bias.requires_grad_(False)
-
-    def forward(self, x):
-        x = self.bn(self.conv(x)).mean((2, 3)) * self.gain + self.shift
-        x = self.second(self.first(self.norm(x)).relu())
-        left, right = x.split(self.splits, 1)
-        return self.head(left * right)
+VERSION_1 = FIXTURES / "run-v1"
 
 
 def make_result():

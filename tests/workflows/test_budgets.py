@@ -14,7 +14,7 @@ from onnxruntime import InferenceSession
 from PIL import Image
 from support.networks import classifier, conv_bn
 from support.oracle import fit_statistics, simulate
-from test_pipeline import flops_of, prune, run_with, same_weights, short_plans  # noqa: F401
+from support.runs import flops_of, prune, run_with, same_weights
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
@@ -34,6 +34,8 @@ from amc.workflows import latency as speed
 from amc.workflows import problems as preparation
 from amc.workflows.max_drop import Comparison
 from amc.workflows.saved import evaluate
+
+pytestmark = pytest.mark.usefixtures("short_plans")
 
 
 def params_of(model):

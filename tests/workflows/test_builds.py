@@ -3,7 +3,7 @@
 import pytest
 import torch
 from PIL import Image
-from test_pipeline import same_weights
+from support.runs import same_weights
 
 import amc
 from amc.envs.adapters import resolve

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from test_pipeline import run_with
+from support.runs import run_with
 
 import amc
 from amc.data import Samples

@@ -11,9 +11,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_cli import IMAGES, cli, project  # noqa: F401
-from test_pipeline import same_weights, short_plans  # noqa: F401
-from test_resume import breaking
+from support.project import IMAGES
+from support.runs import breaking, same_weights
 from torch.nn import functional as F
 
 import amc
@@ -25,6 +24,8 @@ from amc.training import loop
 from amc.training.distil import Student
 from amc.training.optimizer import WhitenedAdam
 from amc.workflows import tuning
+
+pytestmark = pytest.mark.usefixtures("short_plans")
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +172,7 @@ def test_the_original_is_needed(tune, tiny_net):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names the loopback interface")
-def test_two_processes_under_torchrun_agree_with_one(cli, monkeypatch):  # noqa: F811
+def test_two_processes_under_torchrun_agree_with_one(cli, monkeypatch):
     own = "--model net.py:build --weights weights.pt --data data.npz --device cpu"
     assert cli(f"train {own} {IMAGES} --agent uniform --no-recover --out start")[0] == 0
     line = f"finetune start {own} --epochs 2"

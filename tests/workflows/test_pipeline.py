@@ -6,42 +6,30 @@ import pickle
 import random
 import re
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from support.networks import NETWORKS, conv_bn
 from support.oracle import fit_statistics
+from support.runs import flops_of, prune, same_weights
 from support.topologies import PRUNED_THROUGH, Net, conv
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
-from torch.utils.flop_counter import FlopCounterMode
 
 import amc
 from amc.cost.latency import time_together
 from amc.data import Samples
 from amc.data.splits import split
 from amc.graph import trace
-from amc.storage.run import Job
 from amc.training import recipes as recovery
-from amc.workflows import drafting, pacing
+from amc.workflows import drafting
 from amc.workflows import latency as speed
-from amc.workflows import prune as pipeline
 from amc.workflows.effort import make_plan
 
-
-@pytest.fixture(autouse=True)
-def short_plans(monkeypatch):
-    def plan(graph, samples, *args):
-        found = make_plan(graph, samples or range(64), *args)
-        return replace(found, recovery_steps=12, synthetic=0 if samples else 64)
-
-    for module in (pacing, pipeline):
-        monkeypatch.setattr(module, "make_plan", plan)
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("short_plans")
 
 
 @pytest.fixture
@@ -49,30 +37,10 @@ def images(tiny_images):
     return tiny_images[:64]
 
 
-def prune(model, data, **options):
-    return amc.prune(model, data, **{"agent": "sensitivity", "device": "cpu"} | options)
-
-
-def run_with(progress, model, data, settings):
-    with Job(amc.Settings, {"model": model, "data": data, **vars(settings)}) as job:
-        return pipeline.run_job(job, progress)
-
-
-def flops_of(model, *inputs):
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model.eval()(*inputs)
-    return counter.get_total_flops() // 2 // len(inputs[0])
-
-
 def assert_within_budget(result, model, *inputs):
     found = flops_of(result.model, *inputs)
     assert found == result.summary.models["pruned"].flops
     assert found <= result.settings.flops * flops_of(model, *inputs)
-
-
-def same_weights(a, b):
-    a, b = a.state_dict(), b.state_dict()
-    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
 @pytest.fixture(scope="module")

@@ -12,19 +12,22 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from test_cli import IMAGES, cli, project  # noqa: F401
-from test_pipeline import flops_of, same_weights, short_plans  # noqa: F401
+from support import ROOT
+from support.project import IMAGES
+from support.runs import breaking, flops_of, same_weights
 
 import amc
-from amc.artifacts import job as jobs
 from amc.data.fingerprint import fingerprint
 from amc.envs.adapters import resolve
 from amc.envs.pruning import ChannelPruningEnv
 from amc.result import Result
 from amc.search.scoring import RotatingScore
 from amc.storage import journal
+from amc.storage import run as jobs
 from amc.storage.run import Job
 from amc.training.optimizer import WhitenedAdam
+
+pytestmark = pytest.mark.usefixtures("short_plans")
 
 OWN = "--model net.py:build"
 TRAIN = f"train {OWN} --weights weights.pt {IMAGES} --data data.npz --episodes 8 --seed 1"
@@ -37,22 +40,8 @@ def saving_often(monkeypatch):
     monkeypatch.setattr(Result, "_report", lambda *_: None)
 
 
-def breaking(monkeypatch, owner, method, call, error=KeyboardInterrupt):
-    """Raise on that call, once. The list that is returned grows with each call."""
-    original, calls = getattr(owner, method), []
-
-    def counted(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == call:
-            raise error
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(owner, method, counted)
-    return calls
-
-
 def killed(folder, kills, line):
-    script = [sys.executable, Path(__file__).with_name("killing.py"), str(kills)]
+    script = [sys.executable, ROOT / "tests/support/killing.py", str(kills)]
     printed = subprocess.check_output([*script, *shlex.split(line)], cwd=folder, timeout=280)
     whole, found = json.loads(printed)
     assert [each[:3] for each in found] == [[0, whole, False]] * kills
@@ -60,7 +49,7 @@ def killed(folder, kills, line):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
-def test_a_run_that_is_killed_at_any_moment_resumes_to_the_same_model(project):  # noqa: F811
+def test_a_run_that_is_killed_at_any_moment_resumes_to_the_same_model(project):
     folder = project[0]
     np.savez(folder / "few.npz", x=np.load(folder / "data.npz")["x"][:64])
     killed(
@@ -126,7 +115,7 @@ def test_a_full_disk_at_any_write_loses_nothing(options, tiny_net, tmp_path, mon
 
 
 @pytest.fixture
-def stopped(cli, monkeypatch):  # noqa: F811
+def stopped(cli, monkeypatch):
     if not Path("stopped").exists():
         breaking(monkeypatch, ChannelPruningEnv, "step", 7)
         status, _, error = cli(f"{TRAIN} --out stopped")
@@ -153,7 +142,7 @@ def stopped(cli, monkeypatch):  # noqa: F811
         ("train --resume nowhere", "no run to resume"),
     ],
 )
-def test_a_resume_that_differs_is_refused_and_changes_nothing(cli, stopped, line, cause):  # noqa: F811
+def test_a_resume_that_differs_is_refused_and_changes_nothing(cli, stopped, line, cause):
     def files():
         return {f: f.read_bytes() for f in Path("stopped").rglob("*.*")}
 
@@ -163,7 +152,7 @@ def test_a_resume_that_differs_is_refused_and_changes_nothing(cli, stopped, line
 
 
 def test_a_run_resumes_from_anywhere_with_moved_data_and_then_is_finished(
-    cli,  # noqa: F811
+    cli,
     stopped,
     tmp_path,
     monkeypatch,
@@ -193,14 +182,14 @@ def test_two_processes_cannot_write_one_run(tmp_path):
         assert (tmp_path / "run/unfinished/request.json").exists()
 
 
-def test_a_folder_of_the_users_own_called_unfinished_is_left_alone(cli, tmp_path):  # noqa: F811
+def test_a_folder_of_the_users_own_called_unfinished_is_left_alone(cli, tmp_path):
     (thesis := tmp_path / "unfinished/thesis.txt").parent.mkdir()
     thesis.write_text("mine")
     assert cli(f"train --resume {tmp_path}")[0] == cli(f"{TRAIN} --out {tmp_path}")[0] == 1
     assert list(thesis.parent.iterdir()) == [thesis]
 
 
-def test_another_architecture_with_the_same_weights_is_refused(cli, stopped):  # noqa: F811
+def test_another_architecture_with_the_same_weights_is_refused(cli, stopped):
     Path("tanh.py").write_text(Path("net.py").read_text().replace("ReLU", "Tanh"))
     assert (
         "other architecture (operators)" in cli("train --resume stopped --model tanh.py:build")[2]
@@ -227,7 +216,7 @@ def test_only_a_file_of_code_must_be_named_again(tmp_path):
         assert job.inputs["model"] == "timm:regnetx_002.pycls_in1k"
 
 
-def test_bad_input_leaves_no_folder(cli):  # noqa: F811
+def test_bad_input_leaves_no_folder(cli):
     assert cli(f"train {OWN} {IMAGES} --data nowhere --out new/run")[0] == 1
     assert not Path("new").exists()
 
