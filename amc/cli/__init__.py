@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             arguments = parse(argv)
             if isinstance(arguments, Train | Finetune):
-                job = job_of(arguments, argv)
+                job = job_of(arguments)
             status = _run(arguments, job)
         except SystemExit as stop:  # as after --help
             if stop.code or not stdout.failure():
@@ -67,9 +66,7 @@ def _cause(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, OSError):
         return error.filename and f"{error.filename}: {error.strerror}"
-    if "home directory" in str(error):
-        return "a path starts with ~, and there is no such home folder"
-    # PyTorch's CPU allocator has no error type of its own.
-    if isinstance(error, MemoryError) or re.search("(allocate|of) memory", str(error)):
+    torch = sys.modules.get("torch")  # it cannot have raised anything unless it was imported
+    if isinstance(error, MemoryError) or (torch and isinstance(error, torch.OutOfMemoryError)):
         return "out of memory: use smaller inputs or another device"
     return None

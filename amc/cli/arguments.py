@@ -37,6 +37,7 @@ _Budget = Annotated[Any, _read_by(tuple, "BUDGET ...", "*")]
 _Side = Annotated[Any, _read_by(lambda w: int(w[0]) if w[0].isdecimal() else w[0], "N | auto")]
 _LogFolder = Annotated[Any, _read_by(_log_folder, "[DIR]", "*")]
 _Run = Annotated[Path | None, tyro.conf.arg(metavar="RUN")]
+_Model = Annotated[str | None, tyro.conf.arg(metavar="MODEL")]
 _Amount = Annotated[Any, _read_by(lambda words: words[0], "AMOUNT")]
 _PerChannel = Annotated[tuple[float, ...] | None, tyro.conf.arg(metavar="FLOAT ...")]
 
@@ -46,13 +47,9 @@ class Options(Settings):
     """How to prune."""
 
     flops: _Budget = None
-    """Multiply-accumulates to keep: 0.5 (the default), 50% or 150M. Several give a model each."""
     params: _Budget = None
-    """Parameters to keep: 0.5, 50% or 1.5M."""
     latency: _Budget = None
-    """The time that a batch may take on the runtime: 0.6, 60% or 8ms."""
     resolution: _Side = None
-    """Shrink the input too: its shorter side in pixels, or auto. By default it stays as it is."""
     tensorboard: _LogFolder = None
     """Log the search under DIR, by default checkpoints/tensorboard."""
     time_limit: _Duration = None
@@ -81,21 +78,34 @@ class _OnModel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(_OnModel):
-    """Prune a model to a budget and save the run."""
-
-    run: Annotated[_Run, tyro.conf.Positional] = None
-    """A saved run to prune again. Then only your own model has to be given."""
-    model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None  # type: ignore[assignment]
-    """mobilenetv2, resnet18, timm:NAME, torchvision:NAME, or file.py:NAME (factory or adapter)."""
+class _OnData:
     data: Path | None = None
     """A folder of images or an .npz. Without it, images are synthesised from the model."""
     test_data: Path | None = None
     """Used only for the final figures."""
-    out: Path | None = None
-    """A new or empty folder for the run. By default, checkpoints/<model>-<budget>."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Resumable(_OnData):
     resume: _Run = None
     """Continue this unfinished run. It needs no other option, except --model for your own file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OnDevice:
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(_Resumable, _OnModel):
+    """Prune a model to a budget and save the run."""
+
+    run: Annotated[_Run, tyro.conf.Positional] = None
+    """A saved run to prune again. Then only your own model has to be given."""
+    model: _Model = None  # type: ignore[assignment]
+    out: Path | None = None
+    """A new or empty folder for the run. By default, checkpoints/<model>-<budget>."""
     settings: Options = field(default_factory=Options)
 
 
@@ -110,13 +120,11 @@ class _OnArchitecture(_OnModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inspect(_OnArchitecture):
+class Inspect(_OnDevice, _OnArchitecture):
     """Show what can be pruned in a model, what it costs, and the lowest budgets."""
 
     runtime: RuntimeName = "onnx"
     """What latency is measured on: ONNX Runtime on the CPU, or PyTorch on the device."""
-    device: str | None = None
-    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
     timings: Path | None = None
     """A folder of `amc probes` that was timed on another machine."""
 
@@ -133,7 +141,7 @@ class Probes(_OnArchitecture):
 class _OnRun:
     run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
     """The run's folder, or an .amcz file."""
-    model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    model: _Model = None
     """Your own model, as it was given to train. A named model needs none."""
     weights: Path | None = None
     """The original's weights, as they were given to train."""
@@ -148,19 +156,15 @@ class TuningOptions(Tuning):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finetune(_OnRun):
+class Finetune(_Resumable, _OnRun):
     """Win back accuracy by training a saved run for longer, and save that as a new run."""
 
     run: Annotated[_Run, tyro.conf.Positional] = None  # type: ignore[assignment]
     """The run's folder."""
     data: Path | None = None
     """A folder of images or an .npz. Labels are used if it has them."""
-    test_data: Path | None = None
-    """Used only for the final figures."""
     out: Path | None = None
     """A new or empty folder for the new run. By default, checkpoints/<RUN>-finetuned."""
-    resume: _Run = None
-    """Continue this unfinished run. It needs no other option, except --model for your own file."""
     settings: TuningOptions = field(default_factory=TuningOptions)
 
 
@@ -169,46 +173,38 @@ class CompressOptions(CompressSettings):
     """How to compress."""
 
     size: _Amount = None
-    """The most bytes in the file: 500KB, or 0.1 or 10% of the original's. Usually 0.1."""
     params: _Amount = None
-    """In place of a size, the most weights that stay nonzero: 0.01, 1% or 4k."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compress:
+class Compress(_OnData, _OnModel):
     """Pack a saved run, or a model, into one small file. It gets no faster."""
 
     run: Annotated[_Run, tyro.conf.Positional] = None
     """The run's folder. Without it, --model is compressed."""
-    model: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None
+    model: _Model = None  # type: ignore[assignment]
     """A model, as for train. With a run, only your own model has to be given."""
-    weights: Path | None = None
-    """Trained weights: safetensors or a torch.save file. FILE:KEY picks one of several."""
-    images: Images = field(default_factory=Images)
-    data: Path | None = None
-    """A folder of images or an .npz. Without it, images are synthesised from the model."""
-    test_data: Path | None = None
-    """Used only for the final figures."""
     out: Path | None = None
     """A new .amcz file. By default, checkpoints/<model>-<size>.amcz."""
     settings: CompressOptions = field(default_factory=CompressOptions)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(_OnRun):
+class Eval(_OnDevice, _OnRun):
     """Measure a saved run on data, beside its original where that is at hand."""
 
     data: Path | None = None
     """A folder of images or an .npz. By default the adapter's test_data(), or else its data()."""
-    device: str | None = None
-    """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export(_OnRun):
     """Write a saved run as ONNX and torch.export files, which need no AMC."""
 
-    formats: tuple[Literal["onnx", "pt2"], ...] = ("onnx", "pt2")
+    formats: Annotated[tuple[Literal["onnx", "pt2"], ...], tyro.conf.arg(metavar="FORMAT ...")] = (
+        "onnx",
+        "pt2",
+    )
     """Which float32 files to write."""
     int8: bool = False
     """Also write an 8-bit ONNX file, calibrated on --data."""

@@ -3,35 +3,30 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from amc.cli.arguments import Finetune, Train
+from amc.cli.parsing import defaults, given
 from amc.errors import command_line
 from amc.settings import Settings, Tuning, names_code
 from amc.storage.files import UNFINISHED, best_so_far
 from amc.storage.run import PATHS, Job
 
 
-def job_of(args: Train | Finetune, argv: Sequence[str]) -> Job[Any]:
-    given = {name: value for name, (value, _) in _options(args).items()}
-    out, resume = given.pop("out"), given.pop("resume")
-    if resume:  # a default would pass for a changed setting
-        flags = (word.partition("=")[0].removeprefix("--no-") for word in argv if word[:2] == "--")
-        named = {"run", *(flag.removeprefix("--").replace("-", "_") for flag in flags)}
-        given = {name: value for name, value in given.items() if name in named}
+def job_of(args: Train | Finetune) -> Job[Any]:
+    options = given(args)
+    out, resume = options.pop("out", None), options.pop("resume", None)
     if isinstance(args, Train):
-        return Job(Settings, given, out, resume)
+        return Job(Settings, options, out, resume)
     leader = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK") == "0"
-    return Job(Tuning, given, out, resume, leader)
+    return Job(Tuning, options, out, resume, leader)
 
 
 def command_of(args: Train | Finetune, job: Job[Any]) -> str:
     """The command line that gives this run, less its folder, which can be used only once."""
     words, values = ["amc", job.settings.VERB], job.inputs | vars(job.settings)
-    for name, (_, default) in _options(args).items():
+    for name, default in defaults(args).items():
         flag, value = name.replace("_", "-"), values.get(name)
         if value is None or value == default:
             continue
@@ -74,12 +69,3 @@ def _relative(path: str | Path) -> str:
         return os.path.relpath(path)
     except ValueError:  # on Windows, no relative path leads to another drive
         return str(path)
-
-
-def _options(args: Any) -> dict[str, tuple[Any, Any]]:
-    """The value and the default of each option, whichever group it is in."""
-    found: dict[str, tuple[Any, Any]] = {}
-    for option in fields(args):
-        value = getattr(args, option.name)
-        found |= _options(value) if is_dataclass(value) else {option.name: (value, option.default)}
-    return found

@@ -1,9 +1,11 @@
 """From a command line to a command's options, or to one line that says what is wrong."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
+import os
+from collections.abc import Sequence
+from dataclasses import MISSING, field, fields, is_dataclass, make_dataclass
 from difflib import get_close_matches
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
@@ -21,31 +23,77 @@ def parse(argv: Sequence[str]) -> Command:
     """Raise `UsageError` for a bad command line; print help and exit for `--help` or nothing."""
     if argv and argv[0] not in (*COMMANDS, "-h", "--help"):
         raise UsageError(f"the command is one of {', '.join(COMMANDS)}, not {argv[0]!r}")
-    for options in COMMANDS.values():
-        _hide_none_defaults(options)
+    blanks = {name: _without_defaults(options) for name, options in COMMANDS.items()}
     with events.on_parse_error(partial(_complain, COMMANDS.get(argv[0]) if argv else None)):
-        command = tyro.extras.subcommand_cli_from_dict(
-            COMMANDS,
+        parsed = tyro.extras.subcommand_cli_from_dict(
+            blanks,
             prog="amc",
             description="Prune a trained PyTorch network to a FLOPs, size or latency budget.",
             args=argv or ["--help"],
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
         )
+    typed = {name: value for name, value in _values(parsed).items() if value is not None}
+    try:
+        command = _with_defaults(COMMANDS[argv[0]], typed)
+    except AmcError as error:
+        raise UsageError(str(error)) from error
+    vars(command)["_typed"] = set(typed)
     if isinstance(command, Train) and not (command.model or command.run or command.resume):
         raise UsageError("--model is required")
     if isinstance(command, Finetune) and not (command.run or command.resume):
         raise UsageError("RUN is required")
+    for path in (str(value) for value in typed.values() if isinstance(value, str | Path)):
+        if os.path.expanduser(path).startswith("~"):  # noqa: PTH111 - pathlib raises RuntimeError
+            raise AmcError(f"{path} starts with ~, and there is no such home folder")
     return command
 
 
-def _hide_none_defaults(options: Any) -> None:
-    """No "(default: None)" in the help. tyro has a switch for that only on each field."""
-    no_hint = tyro.conf.arg(help_behavior_hint="")
+def given(args: Command) -> dict[str, Any]:
+    """The options that the user typed, by their keyword names. `args` comes from `parse`."""
+    return {name: value for name, value in _values(args).items() if name in vars(args)["_typed"]}
+
+
+def defaults(options: Any) -> dict[str, Any]:
+    """The default of each of a command's options, whichever group it is in."""
+    found: dict[str, Any] = {}
     for option in fields(options):
-        if is_dataclass(option.type):
-            _hide_none_defaults(option.type)
-        elif option.default is None:
-            options.__annotations__[option.name] = Annotated[option.type, no_hint]
+        is_group = is_dataclass(option.type)
+        found |= defaults(option.type) if is_group else {option.name: option.default}
+    return found
+
+
+def _values(args: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for option in fields(args):
+        value = getattr(args, option.name)
+        found |= _values(value) if is_dataclass(value) else {option.name: value}
+    return found
+
+
+def _without_defaults(options: Any) -> type:
+    """A subclass whose options are None unless they are typed. Its help shows the real defaults."""
+    blank: list[Any] = []
+    for option in fields(options):
+        kind: Any = option.type
+        if is_dataclass(kind):
+            group = _without_defaults(kind)
+            blank.append((option.name, group, field(default_factory=group)))
+        elif (default := option.default) is not MISSING:
+            shown = " ".join(default) if isinstance(default, tuple) else default
+            kind, hint = (kind, "") if default is None else (kind | None, f"(default: {shown})")
+            hinted = Annotated[kind, tyro.conf.arg(help_behavior_hint=hint)]
+            blank.append((option.name, hinted, None))
+    members = {"__doc__": options.__doc__, "__post_init__": lambda _: None}
+    return make_dataclass(
+        options.__name__, blank, bases=(options,), namespace=members, frozen=True, kw_only=True
+    )
+
+
+def _with_defaults(options: Any, typed: dict[str, Any]) -> Any:
+    groups = {
+        x.name: _with_defaults(x.type, typed) for x in fields(options) if is_dataclass(x.type)
+    }
+    return options(**groups, **{x.name: typed[x.name] for x in fields(options) if x.name in typed})
 
 
 def _complain(command: Any, event: events.ParseErrorEvent) -> None:
@@ -63,8 +111,6 @@ def _complain(command: Any, event: events.ParseErrorEvent) -> None:
             message = f"{argument.display_name()} is one of {listed}, not {value!r}"
         case events.BadValue(argument=argument):
             message = f"{argument.display_name()} needs a value"
-        case events.InstantiationFailure(argument=None, message=message):
-            pass
         case events.InstantiationFailure(argument=argument, message=reason) if argument:
             message = f"{argument.display_name()}: {reason.splitlines()[0].rstrip('.')}"
         case _:
@@ -74,13 +120,6 @@ def _complain(command: Any, event: events.ParseErrorEvent) -> None:
 
 def _suggestion(command: Any, token: str) -> str:
     flag = token.partition("=")[0]
-    close = get_close_matches(flag, list(_flags(command)), 1, 0.75)
+    flags = [f"--{name.replace('_', '-')}" for name in defaults(command)] if command else []
+    close = get_close_matches(flag, flags, 1, 0.75)
     return f"; did you mean {close[0]}?" if close and close != [flag] else "; see --help"
-
-
-def _flags(options: Any) -> Iterator[str]:
-    for option in fields(options) if is_dataclass(options) else ():
-        if is_dataclass(option.type):
-            yield from _flags(option.type)
-        else:
-            yield f"--{option.name.replace('_', '-')}"

@@ -92,10 +92,13 @@ class Program:
         """Raise the model's error, if any, as one line that points into its source."""
         if self.error is None:
             return
+        # This imports SymPy, which is slow, so it waits until it is needed.
+        from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
         frames = traceback.extract_tb(self.error.__traceback__)
         source = _source((frame.filename, frame.lineno) for frame in reversed(frames))
         cause = first_line(self.error)
-        if type(self.error).__name__ == "GuardOnDataDependentSymNode":
+        if isinstance(self.error, GuardOnDataDependentSymNode):
             cause = "what it does next depends on a tensor's values"
         mode = " in train mode" if self.training else ""
         place = f" at {source}" if source else ""

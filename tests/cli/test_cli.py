@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import amc
 from amc.cli import bars, main
-from amc.cli.parsing import UsageError, parse
+from amc.cli.parsing import UsageError, given, parse
 from amc.cli.tables import print_summary
 from amc.envs.adapters import resolve
 from amc.envs.adapters.builtin import LeNet5
@@ -236,3 +236,17 @@ def test_progress_shows_time_left_and_the_best_so_far(terminal, monkeypatch):
 def test_an_option_without_a_default_lists_only_real_choices():
     with pytest.raises(UsageError, match="one of ddpg, sensitivity, threshold, not 'x'"):
         parse(["compress", "--model", "lenet5", "--agent", "x"])
+
+
+@pytest.mark.parametrize(
+    ("line", "typed"),
+    [
+        ("train --model m", {"model": "m"}),
+        ("train --model m --seed 0 --recover", {"model": "m", "seed": 0, "recover": True}),
+        ("finetune --resume r --time-limit=1m", {"resume": Path("r"), "time_limit": 60}),
+        ("compress --model m --no-splice --std 2", {"model": "m", "splice": False, "std": (2,)}),
+        ("probes --model m --out o --batch 1", {"model": "m", "out": Path("o"), "batch": 1}),
+    ],
+)
+def test_only_typed_options_count_as_given(line, typed):
+    assert given(parse(line.split())) == typed
