@@ -25,7 +25,7 @@ from tables import RESULTS, rewrite
 
 import amc
 from amc.envs.adapters import resolve
-from amc.envs.adapters.builtin import BUILTINS, LeNet5
+from amc.envs.adapters.families.builtin import BUILTINS, LeNet5
 from amc.model.device import working
 
 Row = dict[str, Any]

@@ -1,5 +1,6 @@
 """What a batch is: a tensor, or tuples, lists and dicts of them, with samples first."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from amc.errors import AmcError, first_line
 
 Batch = Any
 Forward = Callable[[nn.Module, Batch], Any]
-"""Runs a model on a batch, as an adapter's `forward` does."""
+"""A function that runs a model on a batch, as an adapter's `forward` does."""
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
@@ -29,6 +30,16 @@ def targets_of(batch: Batch) -> Any:
     if isinstance(batch, Mapping):
         return next((batch[key] for key in LABEL_KEYS if key in batch), None)
     return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+
+
+def default_forward(model: nn.Module, batch: Batch) -> Any:
+    """Call the model as a whole, on the conventional inputs."""
+    inputs = inputs_of(batch)
+    if not isinstance(batch, Mapping):
+        return model(inputs)
+    if len(inputs) == 1 and not inputs.keys() & inspect.signature(model.forward).parameters:
+        return model(*inputs.values())
+    return model(**inputs)
 
 
 def as_tensors(batch: Batch) -> Batch:

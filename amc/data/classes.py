@@ -12,7 +12,7 @@ IMAGENET_CLASSES = 1000
 UNLIKELY = 1e-4
 CONSTANT_MISSES = 20
 ASKED = 64
-"""Samples that the model is shown where the order of the names is in doubt."""
+"""How many samples the model is shown where the order of the names is in doubt."""
 
 composed = partial(normalize, "NFC")
 """macOS may spell é in a file's name as e and an accent."""
@@ -24,21 +24,21 @@ Classify = Callable[[np.ndarray], list[int]]
 def number_labels(
     labels: Sequence[str], every: Sequence[str], outputs: int | None, classify: Classify
 ) -> np.ndarray | str:
-    """As `number_classes`, from each sample's name. `every` may have names that they lack."""
-    found, homes = np.unique([composed(label) for label in labels], return_inverse=True)
-    return number_classes(found.tolist(), homes, list(set(map(composed, every))), outputs, classify)
+    """Call `number_classes` on each sample's name. `every` may have names that they lack."""
+    found, ids = np.unique([composed(label) for label in labels], return_inverse=True)
+    return number_classes(found.tolist(), ids, list(set(map(composed, every))), outputs, classify)
 
 
 def number_classes(
     found: list[str],
-    homes: np.ndarray,
+    ids: np.ndarray,
     training: list[str],
     outputs: int | None,
     classify: Classify,
 ) -> np.ndarray | str:
     """The class of each sample, or the reason why that cannot be known.
 
-    Sample `i` has the name `found[homes[i]]`. `training` are the names in the training data, such
+    Sample `i` has the name `found[ids[i]]`. `training` are the names in the training data, such
     as the folders of train/, where those found are of a val/ beside it.
     """
     if outputs is None:
@@ -49,7 +49,7 @@ def number_classes(
         index = {name: i for i, name in enumerate(ImageNetInfo().label_names())}
         if stranger := next((name for name in found if name not in index), None):
             return f"the model has ImageNet's 1,000 outputs, and {stranger} is none of their ids"
-        return np.array([index[name] for name in found], np.int64)[homes]
+        return np.array([index[name] for name in found], np.int64)[ids]
     names = training if len(training) == outputs else found
     if len(names) != outputs:
         return f"there are {len(names)} of them, and the model has {outputs} classes"
@@ -62,15 +62,15 @@ def number_classes(
     indices = [{composed(name): i for i, name in enumerate(order)} for order in orders]
     numberings = sorted({tuple(index[composed(name)] for name in found) for index in indices})
     if len(numberings) == 1:
-        return np.array(numberings[0], np.int64)[homes]
+        return np.array(numberings[0], np.int64)[ids]
     # Training scripts differ here, and only the model knows which order it learned.
-    rows = np.flatnonzero(np.ptp(numberings, axis=0)[homes])
+    rows = np.flatnonzero(np.ptp(numberings, axis=0)[ids])
     rows = rows[:: len(rows) // ASKED + 1]
     answers = classify(rows)
-    hits = {each: int((np.array(each)[homes[rows]] == answers).sum()) for each in numberings}
+    hits = {each: int((np.array(each)[ids[rows]] == answers).sum()) for each in numberings}
     best, second, *_ = sorted(hits, key=hits.__getitem__, reverse=True)
     if hits[best] >= 2 * hits[second] + 4:
-        return np.array(best, np.int64)[homes]
+        return np.array(best, np.int64)[ids]
     return (
         "their names sort in more than one way, and the model's answers fit none; "
         "start them with numbers, padded with zeros"

@@ -97,7 +97,7 @@ def lazy(
 
 
 def _from_loader(loader: DataLoader) -> Samples:
-    """Go round the loader to its dataset, so that any samples can be collated together."""
+    """Read the loader's dataset directly, so that any samples can be collated together."""
     dataset: Any = loader.dataset
     if loader.batch_sampler is None:
         return _from_batches(loader)
@@ -120,26 +120,23 @@ def _from_loader(loader: DataLoader) -> Samples:
 
 
 def _from_stream(dataset: Iterable[Any], collate: Collate) -> Samples:
-    items, _, notes = _read((item, 1) for item in _lazily(dataset))
+    items, _, notes = _read(dataset, lambda item: (item, 1))
     return lazy(items.__getitem__, range(len(items)), collate, notes)
 
 
 def _from_batches(batches: Iterable[Batch]) -> Samples:
-    parts, count, notes = _read(map(to_columns, _lazily(batches)))
+    parts, count, notes = _read(batches, to_columns)
     return Samples(partial(take, concatenate(parts)), range(count), notes)
 
 
-def _lazily(source: Iterable[Any]) -> Iterable[Any]:
-    """Put off `iter(source)`, which may shuffle, until `_read` has seeded the generators."""
-    yield from source
-
-
-def _read(stream: Iterable[tuple[Any, int]]) -> tuple[list[Any], int, list[str]]:
-    """Read pairs of (part, samples in it) up to the caps: the parts, their samples, any note."""
+def _read(
+    source: Iterable[Any], convert: Callable[[Any], tuple[Any, int]]
+) -> tuple[list[Any], int, list[str]]:
+    """The items up to the caps, their samples, and any note. `convert` counts each item's."""
     parts: list[Any] = []
     count = size = 0
     with seeded(peek_seed()), users_code("reading the data"):
-        for part, samples in stream:
+        for part, samples in map(convert, source):
             if count >= MAX_STREAMED or size >= MAX_STREAMED_BYTES:
                 return parts, count, [f"Only the first {count:,} samples of the data were read."]
             parts.append(part)

@@ -3,23 +3,31 @@
 import math
 import os
 import random
+import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from amc.data.depth import FULL_DEPTH, is_deep, needed_depth, to_8_bits
 from amc.data.skipping import BadImage, refuse_mostly_bad, skipped_note
 
 EXTENSIONS = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 TEST_SPLITS = ("val", "valid", "validation", "test")
 SPLITS = ("train", *TEST_SPLITS)
 MAX_PIXELS = 178_956_970
-"""Pillow's own limit by default, which other libraries like to lift."""
+"""This is Pillow's default limit, which other libraries like to lift."""
 CHECKED_FILES, CHECKED_PIXELS = 5000, 500_000_000
-"""What a few seconds suffice to open, and to decode."""
+"""A few seconds suffice to open this many files, and to decode this many pixels."""
 SPOT_CHECKS = 100
+FULL_DEPTH = 16
+DEPTHS = (8, 10, 12, 14, FULL_DEPTH)
+"""The bits that a camera or scanner may use of a 16-bit sample."""
+_ORIENTATION = ExifTags.Base.Orientation
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+_OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 InputSize = Sequence[int] | None
 
@@ -31,7 +39,7 @@ def read_image(path: str, mode: str, input_size: InputSize, depth: int = FULL_DE
 
 
 def flattened(image: Image.Image, mode: str) -> Image.Image:
-    """In that mode, on white: the colour under a transparent pixel is whatever its editor left."""
+    """Convert to `mode` over white, since the colour under a transparent pixel is arbitrary."""
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -61,8 +69,8 @@ def bit_depth(paths: Sequence[str]) -> int | None:
     # The order is scattered, so that the pixels that there is time for come from every class.
     for path in random.Random(0).sample(tried, len(tried)):
         with suppress(BadImage), _opened(path, None) as image:  # `find_bad` names those
-            if is_deep(image):
-                depth, pixels = max(depth, needed_depth(image)), pixels + math.prod(image.size)
+            if _is_deep(image):
+                depth, pixels = max(depth, _needed_depth(image)), pixels + math.prod(image.size)
         if depth == FULL_DEPTH or pixels > CHECKED_PIXELS:
             break
     return depth or None
@@ -108,8 +116,8 @@ def _check_header(image: Image.Image, input_size: InputSize) -> None:
 
 
 def _decoded(image: Image.Image, mode: str, depth: int) -> Image.Image:
-    if is_deep(image):
-        image = to_8_bits(image, depth)
+    if _is_deep(image):
+        image = _to_8_bits(image, depth)
     ImageOps.exif_transpose(image, in_place=True)
     return flattened(image, mode)
 
@@ -119,3 +127,45 @@ def _bytes(path: str) -> int:
         return os.path.getsize(path)  # noqa: PTH202
     except OSError:  # opening it will say why
         return 0
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Whether an image that is opened, and not yet decoded, has 16 bits a sample."""
+    tiles = getattr(image, "tile", [])
+    colour = bool(tiles) and all(_DEEP_COLOUR.fullmatch(_raw_mode(tile[3])) for tile in tiles)
+    return colour or image.mode.startswith("I;16")
+
+
+def _needed_depth(image: Image.Image) -> int:
+    """The fewest of `DEPTHS` that hold a deep image's brightest pixel."""
+    samples = _samples(image)
+    peak = int((samples[..., :3] if samples.ndim == 3 else samples).max())
+    return next(depth for depth in DEPTHS if peak < 2**depth)
+
+
+def _to_8_bits(image: Image.Image, depth: int) -> Image.Image:
+    """Scale samples of `depth` bits down to 8. Pillow's own conversion would clip at 255."""
+    if depth == FULL_DEPTH and not image.mode.startswith("I;16"):
+        return image
+    scaled = Image.fromarray(np.minimum(_samples(image) >> (depth - 8), 255).astype(np.uint8))
+    scaled.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+    return scaled
+
+
+def _samples(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I;16"):
+        return np.asarray(image)
+    # Pillow keeps only a colour's high bytes. Told the other byte order, it keeps the low ones.
+    assert isinstance(image, ImageFile.ImageFile)
+    with Image.open(image.filename) as low:
+        low.tile = [ImageFile._Tile(*tile[:3], _swapped(tile[3])) for tile in low.tile]
+        return np.asarray(image).astype(np.uint16) << 8 | np.asarray(low)
+
+
+def _raw_mode(args: object) -> str:
+    return str(args[0] if isinstance(args, tuple) and args else args)
+
+
+def _swapped(args: object) -> tuple[object, ...]:
+    mode = _DEEP_COLOUR.sub(lambda match: match[1] + _OTHER_ORDER[match[2]], _raw_mode(args))
+    return (mode, *(args[1:] if isinstance(args, tuple) else ()))

@@ -16,11 +16,11 @@ from amc.data.samples import Samples
 MAX_BYTES = 256 << 20
 """How much of the content is read, evenly spread."""
 MAX_FILES = 5000
-"""Of more than this, all names count, but only so many sizes."""
+"""Every file's name counts, but the sizes of only this many."""
 
 
 def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
-    """Of `samples`, which were made from `data`. Moving or copying the data does not change it."""
+    """A hash of `samples`, which were made from `data`. Moving or copying the data keeps it."""
     if samples is None:
         return None
     digest, most = hashlib.sha256(), MAX_BYTES // nbytes(samples[:1].batch())
@@ -37,9 +37,8 @@ def fingerprint(data: Any, samples: Samples | None) -> dict[str, Any] | None:
             if os.access(file, os.R_OK):
                 with file.open("rb") as stream:
                     digest.update(hashlib.file_digest(stream, "sha256").digest())
-    for index in np.unique(
-        np.linspace(0, len(samples) - 1, min(max(most, 2), len(samples)), dtype=int)
-    ):
+    count = min(max(most, 2), len(samples))
+    for index in np.unique(np.linspace(0, len(samples) - 1, count, dtype=int)):
         for leaf in filter(torch.is_tensor, tree_leaves(samples[index : index + 1].batch())):
             digest.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return {"samples": len(samples), "content": digest.hexdigest()[:16]}

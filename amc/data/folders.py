@@ -1,16 +1,16 @@
 """Folders of images, and the labels that their subfolders or a table can be trusted to give."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from amc.data import files
 from amc.data.batches import Batch
 from amc.data.classes import composed, number_classes
-from amc.data.depth import FULL_DEPTH
-from amc.data.files import EXTENSIONS, SPLITS, TEST_SPLITS, bit_depth, find_bad, read_image
+from amc.data.files import EXTENSIONS, FULL_DEPTH, SPLITS, TEST_SPLITS
 from amc.data.images import Preprocessing
 from amc.data.labels import find_labels
 from amc.data.samples import Samples
@@ -29,10 +29,9 @@ def from_folder(
     count_classes: CountClasses,
     classify: Callable[[Samples], list[int]],
     test: bool = False,
-    earlier_notes: Sequence[str] = (),
 ) -> Samples:
     """Every image under `root` that can be read, in sorted order. None is kept until asked for."""
-    notes = list(earlier_notes)
+    notes = []
     folders, loose = _list(root)
     if split := _split(folders, test):
         root = root / split
@@ -40,9 +39,8 @@ def from_folder(
         notes.append(f"The {'test ' if test else ''}images are those in {root}.")
     if name := _annotated(folders):
         note = f"Only {root / name} is read, and not the masks or labels beside it."
-        alone = from_folder(
-            root / name, preprocessing, count_classes, classify, test, [*notes, note]
-        )
+        alone = from_folder(root / name, preprocessing, count_classes, classify, test)
+        alone.notes[:0] = [*notes, note]
         named = count_classes(alone[:2].batch()) in (len(folders), len(_training_folders(root)))
         if not named or not all(walk(root / each, set()) for each in folders):
             return alone  # or else these are the names of the model's classes
@@ -52,7 +50,7 @@ def from_folder(
         raise AmcError(f"no images ({', '.join(EXTENSIONS)}) in {root}")
     preprocessing.require()
     how = preprocessing.mode, preprocessing.input_size
-    bad, skipped = find_bad([path for group in groups for path in group], *how)
+    bad, skipped = files.find_bad([path for group in groups for path in group], *how)
     notes += skipped
     loose, *members = groups = [[path for path in group if path not in bad] for group in groups]
     paths = [path for group in groups for path in group]
@@ -61,7 +59,7 @@ def from_folder(
 
     def samples(labels: np.ndarray | None) -> Samples:
         return preprocessing.samples(
-            lambda i: read_image(paths[i], *how, depth), len(paths), labels, notes
+            lambda i: files.read_image(paths[i], *how, depth), len(paths), labels, notes
         )
 
     trial = samples(np.zeros(len(paths), np.int64))
@@ -72,8 +70,8 @@ def from_folder(
 
     by_folder: np.ndarray | str | None = "some lie outside them" if any(members) else None
     if not loose:
-        homes = np.repeat(range(len(folders)), [len(images) for images in members])
-        by_folder = number_classes(folders, homes, _training_folders(root), outputs(), answers)
+        ids = np.repeat(range(len(folders)), [len(images) for images in members])
+        by_folder = number_classes(folders, ids, _training_folders(root), outputs(), answers)
     try:
         if table := find_labels(root, paths):
             targets = table.targets(outputs(), answers)
@@ -92,19 +90,19 @@ def from_folder(
 
 def _depth(root: Path, paths: list[str]) -> int:
     """The bits that 16-bit images use, in these and in the data set's other splits."""
-    if (depth := bit_depth(paths) or FULL_DEPTH) == FULL_DEPTH:
+    if (depth := files.bit_depth(paths) or FULL_DEPTH) == FULL_DEPTH:
         return depth
     root = Path(os.path.abspath(root))  # noqa: PTH100 - a link keeps its own name
     for split in (folder for folder in (root, *root.parents[:1]) if folder.name.lower() in SPLITS):
         for name in _list(split.parent)[0]:
             other = split.with_name(name) / root.relative_to(split)
             if name.lower() in SPLITS and other != root and other.is_dir():
-                depth = max(depth, bit_depth(walk(other, set())) or depth)
+                depth = max(depth, files.bit_depth(walk(other, set())) or depth)
     return depth
 
 
 def _split(names: list[str], test: bool) -> str | None:
-    """The subfolder to use if these make a whole data set. Else train/ may be a class."""
+    """The subfolder to use, if these are a data set's splits. Otherwise train/ may be a class."""
     folders = {name.lower(): name for name in names}
     held_out = next((folders[name] for name in TEST_SPLITS if name in folders), None)
     if "train" not in folders:
@@ -121,7 +119,7 @@ def _annotated(names: list[str]) -> str | None:
 
 
 def _training_folders(root: Path) -> list[str]:
-    """Those of the train/ beside a val/, which may lack some of its classes."""
+    """The class folders of the train/ beside a val/, since val/ may lack some classes."""
     root = Path(os.path.abspath(root))  # noqa: PTH100 - a link keeps its own name
     if root.name.lower() not in TEST_SPLITS:
         return []

@@ -50,7 +50,7 @@ class Preprocessing:
             raise AmcError(f"images have 1 or 3 channels, not {self.input_size[0]}: pass tensors")
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """uint8 (..., C, H, W) to the model's float inputs."""
+        """Turn uint8 pixels of shape (..., C, H, W) into the model's float inputs."""
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return pixels.float().div_(255).sub_(mean).div_(std)
 
@@ -77,7 +77,7 @@ class Preprocessing:
 
     @cached_property
     def _resize(self) -> Callable[[Image.Image], Tensor]:
-        """Stops at uint8, which takes a quarter of the room in the cache."""
+        """The resize and crop. Its result is uint8, which takes a quarter of the cache's room."""
         from timm.data.transforms_factory import transforms_imagenet_eval
 
         assert self.input_size is not None and self.mean is not None

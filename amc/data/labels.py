@@ -21,7 +21,7 @@ _LABEL_TITLES = (
     re.compile(r"(label|target)s?"),
     re.compile(r"(label|target|class|classes|category)(id|idx|index|name)?"),
 )
-"""The first that any column has wins."""
+"""The titles of a column of labels. The first pattern that any column matches wins."""
 _OTHER_TITLES = ("width", "height", "split", "set", "fold", "index", "unnamed0")
 _NUMBER, _INTEGER = re.compile(rf"[-+]?{NUMBER}"), re.compile(r"[-+]?\d{1,18}")
 _MISSING = re.compile(r"|nan|n/a|#n/a|#[\w/]+[!?]", re.IGNORECASE)
@@ -114,12 +114,12 @@ def _tables(root: Path, files: list[Path]) -> Iterator[Path]:
 def _files(folder: Path) -> list[Path]:
     """The files that are neither images nor hidden. A folder above the data may be unreadable."""
     _, _, names = next(os.walk(folder), ("", [], []))
-    others = (name for name in names if not name.lower().endswith(EXTENSIONS))
+    others = (name for name in names if not _is_image(name))
     return [folder / name for name in sorted(others) if not name.startswith((".", "~$"))]
 
 
 def _read(source: Path, root: Path, paths: Sequence[str]) -> Labels | None:
-    """None if the table is not about these images."""
+    """The labels in one table, or None if it is not about these images."""
     find = cache(_Images(root, paths).find)
     tables = [table for table in read_tables(source) if table]
     parted = [table for table in tables if len(table[0][1]) > 1]
@@ -207,13 +207,13 @@ def _label_columns(
 
 
 class _Images:
-    """Finds an image by the end of its path, with or without its extension."""
+    """An index that finds an image by the end of its path, with or without its extension."""
 
     def __init__(self, root: Path, paths: Sequence[str]) -> None:
         above = max(len(_parts(str(root))) - 2, 0)  # No table is looked for further up.
         self._paths = [_parts(os.path.abspath(path))[above:] for path in paths]  # noqa: PTH100
         self._by_end: dict[Parts, int | None] = {}
-        """None where several images end alike."""
+        """The image for each ending of a path, or None where several images end alike."""
         for index, (*folders, name) in enumerate(self._paths):
             stem = name.rpartition(".")[0]
             # A spreadsheet drops the leading zeros of a number.

@@ -9,10 +9,10 @@ NAMED = 20
 
 
 class BadImage(AmcError):
-    """The message is the file's name and its fault."""
+    """An image file cannot be read. The message is its name and its fault."""
 
     position = -1
-    """Of the sample in its source, once that is known."""
+    """The sample's position in its source, once that is known."""
 
 
 def skipped_note(faults: Sequence[str], count: int, total: int) -> str:
@@ -41,6 +41,6 @@ class Skipped:
         refuse_mostly_bad(self.faults, self.total)
 
     def news(self) -> list[str]:
-        """A note of those that are new since the last call, if there are any."""
+        """A note of the bad images found since the last call, if there are any."""
         new, self._told = self.faults[self._told :], len(self.faults)
         return [skipped_note(new, self._told, self.total)] if new else []

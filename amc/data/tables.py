@@ -12,7 +12,7 @@ Table = list[tuple[int, list[str]]]
 """The line number and the cells of each row that is not empty. All rows are equally long."""
 
 NUMBER = r"(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
-"""Without a sign, and with a decimal point or comma."""
+"""The pattern of an unsigned number, with a decimal point or comma."""
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 

@@ -18,7 +18,7 @@ BYTES_PER_OUTPUT = 8 * 2 * 4
 
 
 class Bounded(TorchFunctionMode):
-    """Stops a forward pass on two samples as soon as it shows that the model is past a limit."""
+    """A mode that stops a forward pass on two samples as soon as the model is past a limit."""
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         super().__init__()

@@ -44,7 +44,7 @@ def move(model: nn.Module, device: torch.device | str) -> nn.Module:
 
 
 class _Detaching(TorchFunctionMode):
-    """Lets `deepcopy` take a tensor that has autograd history, wherever the model keeps it."""
+    """A mode that lets `deepcopy` take tensors with autograd history, wherever they are."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

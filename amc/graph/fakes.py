@@ -52,7 +52,7 @@ class Fakes(TorchFunctionMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Where a dispatch mode sees the operators that `torch.export` would record."""
+        """In this context, a dispatch mode sees the operators that `torch.export` would record."""
         from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
         from torch._export.utils import _compiling_state_context
 

@@ -19,7 +19,7 @@ from amc.graph.copying import clone
 
 
 def count_flops(model: nn.Module, forward: Forward, batch: Any) -> int:
-    """In eval mode, by `torch.utils.flop_counter` and our formulas for what it leaves out."""
+    """Count in eval mode, with `torch.utils.flop_counter` and formulas for what it misses."""
     call = _Call(model, forward)
     fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     counter = FlopCounterMode(
@@ -54,7 +54,7 @@ def thop_flops(model: nn.Module, forward: Forward, batch: Any) -> int | None:
 
 
 def count_params(model: nn.Module) -> int:
-    """Parameters, trainable or not; a tied weight counts once."""
+    """The number of parameters, trainable or not. A tied weight counts once."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -81,7 +81,7 @@ def _recurrent(x: Tensor, weights: Iterable[Tensor]) -> int:
 
 
 def _trilinear(_: Tensor, *args: Any) -> int:
-    """Three operands, then for each the axes at which it is unsqueezed to be broadcast."""
+    """The arguments are three operands, then the axes at which each one is unsqueezed."""
     shapes = [list(operand.shape) for operand in args[:3]]
     for shape, axes in zip(shapes, args[3:6], strict=True):
         for axis in sorted(axes):
@@ -112,7 +112,7 @@ _NO_PRODUCTS = re.compile(
 
 
 class Remainder(TorchDispatchMode):
-    """Adds up in `total` the multiply-accumulates of the operators that are not in `counted`."""
+    """A mode that sums in `total` the multiply-accumulates of operators outside `counted`."""
 
     supports_higher_order_operators = True
 
@@ -143,7 +143,7 @@ class Remainder(TorchDispatchMode):
 
 
 def _estimate(weights: list[Tensor], y: Tensor) -> int:
-    """As for a layer: each number in `y` takes one row of each weight, and biases are free."""
+    """Count as for a layer: each number in `y` takes a row of each weight. Biases are free."""
     total = 0
     for weight in [weight for weight in weights if weight.ndim > 1] or weights:
         rows = next((n for n in weight.shape if n > 1 and n in y.shape[1:]), None)

@@ -51,7 +51,7 @@ class Flow:
         """Whether the program being followed is the one whose cost counts."""
         self.count = 0
         self.dims: dict[Value | str, list[Dim]] = {}
-        """Keyed by name for a parameter or buffer."""
+        """The ids along each dimension of each tensor. A parameter or buffer goes by its name."""
         self.ties: list[tuple[Ids, Ids]] = []
         self.frozen: list[tuple[Ids, str]] = []
         self.balanced: list[tuple[Ids, str]] = []
@@ -94,15 +94,15 @@ class Flow:
         return ids
 
     def freeze(self, dims: Iterable[Dim], reason: str) -> None:
-        """These channels must stay."""
+        """Keep these channels."""
         self.frozen += [(dim, reason) for dim in dims if dim is not None]
 
     def freeze_all(self, values: Iterable[Value], reason: str) -> None:
-        """These tensors must keep their shapes."""
+        """Keep the shapes of these tensors."""
         self.freeze((dim for value in values for dim in self[value]), reason)
 
     def tie(self, dims: Sequence[Dim], op: Op) -> Dim:
-        """These dimensions must lose the same indices. Returns the dimension that they share."""
+        """Make these dimensions lose the same indices, and return the one that they share."""
         known = [dim for dim in dims if dim is not None]
         if len(known) < len(dims):
             self.freeze(known, f"{op} joins them to a tensor of fixed size")
@@ -135,7 +135,7 @@ class Flow:
         return bool(found)
 
     def bind_sequence(self, op: Op, dims: list[Dim], sizes: Sequence[int]) -> bool:
-        """The same for attributes that list all of `sizes`."""
+        """Let a module's attributes that list all of `sizes` follow `dims`."""
         found = [
             name
             for name, value in vars(self.modules[op.module]).items()
@@ -148,7 +148,7 @@ class Flow:
         return bool(found)
 
     def work(self, flops: int, dims: Iterable[Dim]) -> int:
-        """Count an operator's multiply-accumulates on the two samples; returns those of one."""
+        """Count an operator's multiply-accumulates on the two samples, and return those of one."""
         if not self.counting:
             return 0
         self.terms.append(Term(flops / 2, [dim for dim in dims if dim is not None]))

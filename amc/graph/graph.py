@@ -74,12 +74,12 @@ class ChannelGraph:
 
     @property
     def operators(self) -> list[Op]:
-        """Those of eval mode, in running order."""
+        """The operators of eval mode, in running order."""
         return self._programs[0][1].ops
 
     @property
     def is_plain(self) -> bool:
-        """If not, version 0.3.0 listed other operators, and its hashes of them cannot match."""
+        """Whether version 0.3.0 listed the same operators, so that its hashes can match."""
         return not any(
             op.sealed or op.name in ("item", "cond") or any(UNKNOWN in y.shape for y in op.outputs)
             for op in self.operators

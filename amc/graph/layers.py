@@ -80,7 +80,6 @@ def layer(flow: Flow, op: Op) -> None:
         stride=max(op.args.get("stride") or [1]),
         kernel=max(kernel, default=1),
     )
-    return None
 
 
 def _is_plain(flow: Flow, op: Op) -> bool:
@@ -187,15 +186,13 @@ def reduce(flow: Flow, op: Op) -> None:
         flow.freeze([dims[a] for a in axes], f"{op} reduces over them")
     for y in op.outputs:
         flow[y] = [None if a in axes else d for a, d in enumerate(dims) if keepdim or a not in axes]
-    return None
 
 
 def along(flow: Flow, op: Op) -> None:
     """An operator that mixes or picks indices along some dimensions and leaves the others."""
     dims = flow[op.inputs[0]]
-    for axis in np.ravel(op.args["dims" if "dims" in op.args else "dim"]).tolist() or range(
-        len(dims)
-    ):
+    axes = np.ravel(op.args["dims" if "dims" in op.args else "dim"]).tolist()
+    for axis in axes or range(len(dims)):
         flow.freeze([dims[axis]] if dims else [], f"{op} works along them")
         dims[axis : axis + 1 or None] = [None] * bool(dims)
     flow.freeze_all(op.inputs[1:], f"{op} uses them as indices")
@@ -212,7 +209,6 @@ def matmul(flow: Flow, op: Op) -> None:
     flow.freeze([flow[a][-1], flow[b][-2]], f"{op} sums over them")
     flow[y] = [*_broadcast(flow, op, [a, b], y.shape, skip=2), flow[a][-2], flow[b][-1]]
     flow.work(prod(y.shape) * a.shape[-1], flow[y])
-    return None
 
 
 def attention(flow: Flow, op: Op) -> None:
@@ -223,7 +219,6 @@ def attention(flow: Flow, op: Op) -> None:
     flow.freeze([dim for x in op.inputs for dim in flow[x][-2:]], f"{op} works along them")
     flow[y] = [*_broadcast(flow, op, op.inputs, y.shape, skip=2), None, None]
     flow.work(prod(y.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1]), flow[y])
-    return None
 
 
 def unknown(flow: Flow, op: Op, reason: str = "") -> None:

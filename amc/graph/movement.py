@@ -226,7 +226,6 @@ def repeat_interleave(flow: Flow, op: Op) -> None:
     if (dim := dims[axis]) is not None:
         dims[axis] = dim.repeat(op.args["repeats"])
     flow[op.outputs[0]] = dims
-    return None
 
 
 def rearrange(flow: Flow, op: Op) -> None:

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from amc.data import Forward
+from amc.data.batches import default_forward
 from amc.graph import layers
 from amc.graph.capture import Program, capture
 from amc.graph.rules import rule_for
-from amc.graph.unrun import Boundary, Calls, outermost, own_forward, run_own_forward, unread
+from amc.graph.unrun import Boundary, Calls, run_own_forward, unread
 
 _OUTPUT = "the model's output"
 _UNTRACED = "the model's own forward, which cannot be traced, may read them"
@@ -35,17 +36,17 @@ class Programs:
         evaluation, whole = _capture_noting_whole_calls(model, forward, batch)
         evaluation.check()
         training = self._add(model, forward, evaluation)
-        self.unrun = outermost(model, unread(model, self.traces), self.traces)
+        self.unrun = unread(model, self.traces)
         if training.error is not None and self.unrun.keys() & dict(model.named_parameters()):
             # It may want targets. That is harmless unless it has layers of its own.
             training.check()
 
         untraced = False
         if not whole and type(model).forward is not nn.Module.forward:
-            own = capture(model, own_forward, batch, training=False)
+            own = capture(model, default_forward, batch, training=False)
             if not (untraced := own.error is not None):
-                self._add(model, own_forward, own)
-        unseen = unread(model, self.traces) if self.unrun else set()
+                self._add(model, default_forward, own)
+        unseen = unread(model, self.traces) if self.unrun else {}
         self.unseen = {name: top for name, top in self.unrun.items() if name in unseen}
 
         self.nearby, self.runs_untraced = None, False
@@ -76,7 +77,7 @@ class Programs:
         return bool(deeper)
 
     def _add(self, model: nn.Module, forward: Forward, evaluation: Program) -> Program:
-        """Add a trace in eval mode and, if there can be one, in train mode. Returns the latter."""
+        """Add the eval trace and, if it succeeds, a train trace. Return the train trace."""
         self.followed.append((evaluation, _OUTPUT))
         self.repeated.append((forward, evaluation))
         training = capture(model, forward, self.batch, training=True)
@@ -113,7 +114,7 @@ def _is_a_stage(model: nn.Module, name: str) -> bool:
 
 
 def _landmarks(program: Program) -> set[tuple[Hashable, str]]:
-    """Leave out what dropout, stochastic depth and running statistics add."""
+    """The operators, less those that dropout, stochastic depth and running statistics add."""
     return {
         (op.site, op.module)
         for op in program.ops

@@ -10,7 +10,7 @@ from io import StringIO
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """No logs and no warnings. No garbage collection either: it would take a sixth of the time."""
+    """Turn off logs, warnings and garbage collection, which would take a sixth of the time."""
     level, collecting = logging.root.manager.disable, gc.isenabled()
     silence = logging.NullHandler()  # without a handler, `logging.warning` installs one for good
     logging.root.addHandler(silence)

@@ -23,6 +23,11 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
+def dotted(*parts: object) -> str:
+    """Join the parts of a name as a state dict does. The root's name is empty."""
+    return ".".join(filter(None, map(str, parts)))
+
+
 def copy_with(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
     """A deep copy in which `replace(name, tensor)` stands for each parameter and buffer."""
     return clone(model, {id(t): replace(name, t) for name, t in named_tensors(model).items()})

@@ -23,11 +23,12 @@ from amc.data import Forward
 from amc.data.seeding import seeded
 from amc.graph.copying import clone, clone_sharing_parameters
 from amc.graph.quiet import quietly
+from amc.graph.slicing import dotted
 
 NOTE = "_amc_transient"
 """The model's attribute that gives the reset of each transient attribute, by its dotted name."""
 RESETS = ("clear", "none", "empty", "delete", "zero", "keep")
-"""In order of preference. docs/checkpoints.md says what each one does."""
+"""The resets, in order of preference. docs/checkpoints.md says what each one does."""
 
 _ABSENT = object()
 _BOOKKEEPING = {*vars(nn.Module()), NOTE}
@@ -251,7 +252,7 @@ def _slots(model: nn.Module, names: Mapping[str, str] | None = None) -> dict[str
             held = (x.__self__ if isinstance(x, MethodType) else x for x in _parts(value))
             for i, part in enumerate(x for x in held if _is_record(x) and id(x) not in seen):
                 seen.add(id(part))
-                label = _join(path, name if part is value else f"{name}[{i}]")
+                label = dotted(path, name if part is value else f"{name}[{i}]")
                 owners[label] = part
                 queue.append((label, part))
     if names is None:
@@ -263,24 +264,20 @@ def _slots(model: nn.Module, names: Mapping[str, str] | None = None) -> dict[str
     else:
         places = [name.rpartition(".")[::2] for name in names]
     return {
-        _join(path, name): _Slot(owners[path], name)
+        dotted(path, name): _Slot(owners[path], name)
         for path, name in places
         if path in owners and name not in _BOOKKEEPING
     }
 
 
 def _buffers(owner: Any) -> dict[str, Any]:
-    """TorchScript's are out of reach."""
+    """The owner's buffers. Those of a TorchScript module are out of reach."""
     buffers = vars(owner).get("_buffers")
     return buffers if isinstance(buffers, dict) else {}
 
 
-def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
 def _is_record(value: Any) -> bool:
-    """Whether it is an object of the model's own, unlike a logger, a function or a tensor."""
+    """Whether the value is an object of the model's own, unlike a logger, function or tensor."""
     return (
         type(value).__module__.partition(".")[0] not in _LIBRARY
         and not isinstance(value, nn.Module | Tensor | type)
@@ -301,7 +298,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _replaced(value: Any, blank: Callable[[Tensor], Tensor]) -> Any:
-    """With `blank(x)` for each tensor. Lists and dicts are changed in place."""
+    """The value with `blank(x)` for each tensor. Lists and dicts are changed in place."""
     if isinstance(value, Tensor):
         return blank(value)
     if isinstance(value, dict):

@@ -5,7 +5,7 @@ reach them stays whole. The model's own `forward` shows what does, as far as it 
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import wraps
 from math import prod
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from amc.data import Forward
-from amc.data.batches import inputs_of
+from amc.data.batches import default_forward
 from amc.data.seeding import seeded
 from amc.errors import AmcError, users_code
 from amc.graph.capture import Program, Value, capture
@@ -30,36 +30,32 @@ Calls = set[tuple[Method | None, Method]]
 """Pairs of a caller and what it called. None stands for code outside the model."""
 
 
-def own_forward(model: nn.Module, batch: Any) -> Any:
-    """Call the model as a whole, on the conventional inputs."""
-    inputs = inputs_of(batch)
-    if not isinstance(batch, Mapping):
-        return model(inputs)
-    return model(*inputs.values()) if len(inputs) == 1 else model(**inputs)
-
-
 def run_own_forward(model: nn.Module, batch: Any, calls: Calls | None = None) -> str | None:
-    """Really run a copy of the model, noting its `calls`. Returns the failure, if there is one."""
+    """Run a copy of the model on real tensors, note its `calls`, and return any failure."""
     twin, batch = clone(model).eval(), tree_map_only(Tensor, Tensor.clone, batch)
     if calls is not None:
         _watch(twin, lambda caller, method, _: calls.add((caller, method)))
     try:
         with users_code("the model's own forward"), quietly(), seeded(0), torch.no_grad():
-            own_forward(twin, batch)
+            default_forward(twin, batch)
     except AmcError as error:
         return str(error)
     return None
 
 
-def unread(model: nn.Module, programs: list[Program]) -> set[str]:
-    """The parameters and buffers that no operator reads, but for counters and indices."""
+def unread(model: nn.Module, programs: list[Program]) -> dict[str, str]:
+    """The parameters and buffers that no operator reads, apart from counters and indices.
+
+    Each maps to the largest module around it of which nothing ran, or else to itself.
+    """
     ops = [op for program in programs for op in program.ops]
-    read = {value.tensor for op in ops for value in op.inputs}
-    # The tensors of a TorchScript module have no names in a trace.
+    read = {value.tensor for op in ops for value in op.inputs if value.tensor}
     ran = {op.module for op in ops}
+    used = {name for inner in ran | read for name in enclosing(inner)} | {""}
+    # The tensors of a TorchScript module have no names in a trace.
     scripts = {n for n, m in model.named_modules() if isinstance(m, torch.jit.ScriptModule)} & ran
     return {
-        name
+        name: next(outer for outer in reversed(enclosing(name)) if outer not in used)
         for name, tensor in named_tensors(model).items()
         if name not in read and _is_weight(tensor) and scripts.isdisjoint(enclosing(name))
     }
@@ -67,20 +63,6 @@ def unread(model: nn.Module, programs: list[Program]) -> set[str]:
 
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.is_floating_point() and tensor.numel() > 1)
-
-
-def outermost(model: nn.Module, tensors: set[str], programs: list[Program]) -> dict[str, str]:
-    """For each of `tensors`, the largest module around it of which nothing ran, or else itself."""
-    if not tensors:
-        return {}
-    ops = [op for program in programs for op in program.ops]
-    used = {op.module for op in ops} | {v.tensor for op in ops for v in op.inputs if v.tensor}
-    ran = {name for inner in used for name in enclosing(inner)} | {""}
-    return {
-        name: next(outer for outer in reversed(enclosing(name)) if outer not in ran)
-        for name in named_tensors(model)
-        if name in tensors
-    }
 
 
 class Boundary:
@@ -114,7 +96,7 @@ class Boundary:
         return {method for caller, method in self.calls if caller in callers}
 
     def facing(self, calls: Calls) -> set[Method]:
-        """Of the methods that the adapter runs, those that other code calls in `calls`."""
+        """The methods that the adapter runs and that, in `calls`, other code calls too."""
         traced = {method for _, method in self.calls}
         return {method for caller, method in calls if method in traced and caller not in traced}
 
@@ -130,7 +112,7 @@ def freeze_by_size(flow: Flow, program: Program, unrun: dict[str, str]) -> None:
     Args:
         flow: it has followed `program`.
         program: its outputs are what the modules around the weights get to see.
-        unrun: as `outermost` returns it.
+        unrun: the weights, as `unread` returns them.
     """
     holders = {outer for name in unrun for outer in enclosing(name)}
     made = [(op.module, value) for op in program.ops for value in op.outputs]
@@ -219,7 +201,7 @@ def _watch(model: nn.Module, note: Callable[[Method | None, Method, Any], None])
 
 
 def _methods(module: nn.Module) -> Iterator[str]:
-    """Those that the module's class adds to PyTorch's."""
+    """The names of the methods that the module's class adds to PyTorch's."""
     for cls in type(module).__mro__:
         if not cls.__module__.startswith("torch."):
             functions = (name for name, x in vars(cls).items() if inspect.isfunction(x))

@@ -1,6 +1,5 @@
 """The class that users extend to plug in a model."""
 
-import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from amc.data import Batch, Samples
 from amc.data.arrays import from_npz
-from amc.data.batches import inputs_of, targets_of
+from amc.data.batches import default_forward, targets_of
 from amc.data.datasets import from_object
 from amc.data.folders import from_folder
 from amc.data.images import Preprocessing
@@ -28,7 +27,7 @@ from amc.workflows.effort import CHUNK
 PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 
 Build = Callable[[], nn.Module]
-"""Gives the model, which is neither changed nor run. A verb passes one that builds it only once."""
+"""A function that gives the model, which the caller must neither change nor run."""
 
 
 class Adapter(ABC):
@@ -50,19 +49,21 @@ class Adapter(ABC):
     """Names or globs of modules that must not be pruned."""
 
     input_size: Sequence[int] | None = None
-    """(C, H, W). With `mean` and `std`, it says how image files become inputs."""
+    """The input's (C, H, W). With `mean` and `std`, it says how image files become inputs."""
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     crop_pct: float = 1.0
     crop_mode: str = "center"
     interpolation: str = "bilinear"
     transform: Callable[..., Any] | None = None
-    """From a PIL image to one input, in place of the six attributes above."""
+    """A function from a PIL image to one input. It replaces the six attributes above."""
 
     name: str = ""
-    """For the run's folder. By default, the name of the class."""
+    """The name for the run's folder. By default, it is the name of the class."""
     source: Mapping[str, Any] = {}
     """Where the model came from, as JSON. `resolve` fills it in."""
+    _knows_outputs = True
+    """Whether an overridden `is_logits` is certain. If not, the samples settle the question."""
 
     @abstractmethod
     def build(self) -> nn.Module:
@@ -73,17 +74,12 @@ class Adapter(ABC):
         return None
 
     def test_data(self) -> Any:
-        """Likewise for the final figures and `amc eval`: samples that no model was trained on."""
+        """The data for the final metrics and `amc eval`, which no model was trained on."""
         return None
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Run the model on a batch."""
-        inputs = inputs_of(batch)
-        if not isinstance(batch, Mapping):
-            return model(inputs)
-        if len(inputs) == 1 and not inputs.keys() & inspect.signature(model.forward).parameters:
-            return model(*inputs.values())
-        return model(**inputs)
+        return default_forward(model, batch)
 
     def labels(self, batch: Batch) -> Tensor | None:
         """The class index of each sample, if the batch has them."""
@@ -100,9 +96,8 @@ class Adapter(ABC):
 
     def divergence(self, outputs: Any, reference: Any) -> Tensor:
         """How far each sample's outputs are from the original's: differentiable, 0 when equal."""
-        return (Classes() if self.is_logits(reference) else Outputs()).divergence(
-            outputs, reference
-        )
+        kind = Classes() if self.is_logits(reference) else Outputs()
+        return kind.divergence(outputs, reference)
 
     def score(self, results: Iterable[tuple[Any, Batch]]) -> float | None:
         """The metric over pairs of (outputs, batch), from 0 to 1 (best); None if there is none."""
@@ -136,10 +131,8 @@ class Adapter(ABC):
         settings = {key: getattr(self, key) for key in PREPROCESSING}
         preprocessing = Preprocessing(**settings, transform=self.transform)
         build = build or self.build
-        count_classes, classify = (
-            partial(self._count_classes, build),
-            partial(self._classify, build),
-        )
+        count_classes = partial(self._count_classes, build)
+        classify = partial(self._classify, build)
         if os.path.isdir(path):  # noqa: PTH112 - pathlib raises for a name that is too long
             return from_folder(path, preprocessing, count_classes, classify, test)
         if not os.path.exists(path):  # noqa: PTH110
@@ -181,11 +174,9 @@ def task_of(adapter: Adapter) -> Task:
         """Batches are used many times, so a model that changes its input in place gets a copy."""
         return stateless(adapter.forward)(model, tree_map_only(Tensor, torch.clone, batch))
 
-    # A named classifier with the user's own weights may have been trained for anything.
-    retrained = adapter.source.get("pretrained") is False and adapter.source.get("num_classes")
     return Task(
         forward,
-        is_logits=None if retrained else own("is_logits"),
+        is_logits=own("is_logits") if adapter._knows_outputs else None,
         given_targets=own("labels") or targets_of,
         own_divergence=own("divergence"),
         own_score=own("score"),

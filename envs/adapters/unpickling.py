@@ -1,19 +1,23 @@
 """Find the tensors in a weights file, without importing or running anything that it names."""
 
+import os
 import pickle
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from amc.errors import AmcError
+from amc.graph.slicing import dotted
 
 StateDict = dict[str, Tensor]
 
@@ -36,7 +40,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 
 
 class _Placeholder:
-    """It takes the place of any other class or function, and only keeps what it is given."""
+    """A stand-in for any other class or function, which only keeps what it is given."""
 
     name = ""
     contents: dict[Any, Any]
@@ -60,7 +64,7 @@ class _Placeholder:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Unlike torch's restricted one, it reads every protocol and passes over unknown objects."""
+    """Unlike torch's restricted unpickler, this reads any protocol and skips unknown objects."""
 
     def find_class(self, module: str, name: str) -> Any:
         if rebuild := _REBUILDERS.get(f"{module}.{name}"):
@@ -108,10 +112,6 @@ def read_state_dicts(path: Path) -> dict[str, StateDict]:
     return found
 
 
-def dotted(*parts: object) -> str:
-    return ".".join(filter(None, map(str, parts)))
-
-
 def _load(path: Path) -> Any:
     with warnings.catch_warnings(action="ignore"):  # torch warns of every protocol but its own.
         try:
@@ -131,9 +131,11 @@ def _cause(path: Path, error: Exception) -> str:
         return "it is a Git LFS pointer; fetch the file with git lfs pull"
     if start[8:10] == b'{"' and path.suffix.lower() != ".safetensors":
         return "it is in the safetensors format, so its name must end in .safetensors"
-    if "TorchScript" in str(error):
-        return "it is TorchScript; save torch.jit.load(path).state_dict() with torch.save"
-    if "explicit pickle_module" in str(error):
+    with suppress(BadZipFile, NotImplementedError, OSError, ValueError), ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            return "it is TorchScript; save torch.jit.load(path).state_dict() with torch.save"
+    forced = os.getenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+    if forced and isinstance(error.__context__, pickle.UnpicklingError):
         return "it holds more than tensors, which TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids"
     return "it is damaged, or torch.save did not write it"
 
@@ -151,7 +153,7 @@ def _collections(content: Any) -> Iterator[tuple[str, StateDict]]:
 
 
 def _items(node: Any) -> Iterator[tuple[Any, Any]]:
-    """What a container holds. Of a pickled module, that is its state dict."""
+    """The keys and values of a container, or the state dict of a pickled module."""
     if _is_module(node):
         state = node.contents
         for key, tensor in (state["_parameters"] | state["_buffers"]).items():

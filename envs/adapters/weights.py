@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amc.envs.adapters.unpickling import StateDict, dotted, read_state_dicts
+from amc.envs.adapters.unpickling import StateDict, read_state_dicts
 from amc.errors import AmcError
+from amc.graph.slicing import dotted
 
 _WRAPPER_PARTS = ("module", "_orig_mod")  # left in keys by DataParallel and torch.compile
 _TRAINING_STATE = re.compile(
@@ -63,7 +64,7 @@ class Weights:
             for place, tensors in self._state_dicts.items()
             for key, value in tensors.items()
         }
-        """Those under KEY, by their full keys."""
+        """The tensors under KEY, by their full keys."""
         if self.key:
             self.key = self._full_key(self.key)
             self.tensors = {k: v for k, v in self.tensors.items() if _is_under(k, self.key)}
@@ -98,7 +99,7 @@ class Weights:
         model.load_state_dict(state)
 
     def _full_key(self, key: str) -> str:
-        """The keys that lead to `key` may be left out, if it is in only one place."""
+        """Complete `key` with the keys that lead to it, if it occurs in only one place."""
         if any(_is_under(name, key) for name in self.tensors):
             return key
         splits = (f".{name}".partition(f".{key}.") for name in self.tensors)
@@ -158,7 +159,7 @@ class Weights:
 
 
 def _split(spec: str) -> tuple[Path, str | None]:
-    """The longest start of `spec` that is a file, since a path may have colons of its own."""
+    """Split FILE:KEY after the longest start that is a file, since a path may have colons."""
     ends = [len(spec), *(i for i in reversed(range(len(spec))) if spec[i] == ":")]
     for end in ends:
         if os.path.isfile(file := os.path.expanduser(spec[:end])):  # noqa: PTH111, PTH113
@@ -214,7 +215,7 @@ def _shapes(tensors: StateDict) -> dict[str, torch.Size]:
 
 
 def _cuts(key: str) -> Iterator[tuple[str, str]]:
-    """Each way to part a key into a prefix and the rest."""
+    """Each way to cut a key into a prefix and the rest."""
     parts = key.split(".")
     return ((".".join(parts[:i]), ".".join(parts[i:])) for i in range(len(parts)))
 

@@ -24,7 +24,7 @@ from amc.cli import bars, main
 from amc.cli.parsing import UsageError, given, parse
 from amc.cli.tables import print_summary
 from amc.envs.adapters import resolve
-from amc.envs.adapters.builtin import LeNet5
+from amc.envs.adapters.families.builtin import LeNet5
 from amc.report.summary import Figures, Summary
 
 

@@ -18,7 +18,7 @@ from torch import nn
 from amc import AmcError
 from amc.compression.packed import pack, packed_bytes, read_packed
 from amc.compression.streams import number
-from amc.envs.adapters.builtin import LeNet5
+from amc.envs.adapters.families.builtin import LeNet5
 from amc.storage.changes import weights_hash
 
 VERSION_1 = FIXTURES / "v1.amcz"

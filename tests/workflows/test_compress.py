@@ -213,7 +213,7 @@ def test_the_command_saves_a_file_and_says_that_it_is_no_faster(tmp_path, capsys
     from safetensors.torch import save_file
 
     from amc.cli import main
-    from amc.envs.adapters.builtin import LeNet5
+    from amc.envs.adapters.families.builtin import LeNet5
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -18,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 from torchvision import models
 
 from amc.envs.adapters import rebuild, resolve
-from amc.envs.adapters.builtin import LeNet5
+from amc.envs.adapters.families.builtin import LeNet5
 from amc.envs.adapters.weights import Weights
 from amc.errors import AmcError
 

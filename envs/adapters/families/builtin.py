@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from amc.envs.adapters.named import NamedAdapter
+
 
 class BasicBlock(nn.Module):
     """Two 3×3 convolutions, with He et al.'s parameter-free shortcut (option A)."""
@@ -74,3 +76,17 @@ BUILTINS: dict[str, tuple[Callable[..., nn.Module], dict[str, Any]]] = {
     "resnet56": (partial(CifarResNet, 9), _CIFAR),
     "lenet5": (LeNet5, _MNIST),
 }
+
+
+class BuiltinAdapter(NamedAdapter):
+    def __init__(self, name: str) -> None:
+        self.model = self.name = name
+        self.num_classes, self.published = 10, False
+        vars(self).update(BUILTINS[name][1])
+
+    @staticmethod
+    def names() -> list[str]:
+        return list(BUILTINS)
+
+    def create(self, num_classes: int, pretrained: bool) -> nn.Module:
+        return BUILTINS[self.name][0](num_classes=num_classes)
