@@ -25,7 +25,7 @@ _UNREADABLE = (OSError, ValueError, EOFError, BadZipFile, zlib.error)
 
 
 def from_npz(path: Path, preprocessing: Preprocessing, count_classes: CountClasses) -> Samples:
-    """uint8 inputs are raw images, to be preprocessed; floats go to the model as they are."""
+    """Read samples. uint8 inputs are raw images, and floats go to the model as they are."""
     x, y, notes = _read(path)
     wrap = _pixels if x.dtype == np.uint8 else _inputs
     if y is not None and y.ndim == 1 and y.dtype.kind != "f":

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base
 
 from amc.data.skipping import BadImage, refuse_mostly_bad, skipped_note
 
@@ -25,7 +26,6 @@ SPOT_CHECKS = 100
 FULL_DEPTH = 16
 DEPTHS = (8, 10, 12, 14, FULL_DEPTH)
 """The bits that a camera or scanner may use of a 16-bit sample."""
-_ORIENTATION = ExifTags.Base.Orientation
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -99,20 +99,16 @@ def _opened(path: str, input_size: InputSize) -> Iterator[Image.Image]:
     try:
         # Pillow warns of odd metadata and of large images, without a file's name.
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            _check_header(image, input_size)
+            if fault := oversize(*image.size, input_size):
+                raise ValueError(fault)
+            if image.mode in ("I", "F"):
+                raise ValueError("32-bit pixels have no known range")
             yield image
     except Exception as error:  # Pillow's readers raise nearly any type for a damaged file.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         cause = "not an image" if isinstance(error, UnidentifiedImageError) else cause
         printable = path.encode(errors="backslashreplace").decode()
         raise BadImage(f"{printable} ({cause})") from error
-
-
-def _check_header(image: Image.Image, input_size: InputSize) -> None:
-    if fault := oversize(*image.size, input_size):
-        raise ValueError(fault)
-    if image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no known range")
 
 
 def _decoded(image: Image.Image, mode: str, depth: int) -> Image.Image:
@@ -148,7 +144,7 @@ def _to_8_bits(image: Image.Image, depth: int) -> Image.Image:
     if depth == FULL_DEPTH and not image.mode.startswith("I;16"):
         return image
     scaled = Image.fromarray(np.minimum(_samples(image) >> (depth - 8), 255).astype(np.uint8))
-    scaled.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+    scaled.getexif()[Base.Orientation] = image.getexif().get(Base.Orientation, 1)
     return scaled
 
 

@@ -42,8 +42,9 @@ class Flow:
         self.guesses: dict[Hashable, list[Ids]] = {}
         """The channels at sites where another reading might leave more of them free."""
         self.outputs = {value for program in programs for value in program.outputs}
+        self.ops = [op for program in programs for op in program.ops]
         self.readers: dict[Value | str, list[Op]] = {}
-        for op in (op for program in programs for op in program.ops):
+        for op in self.ops:
             for value in op.inputs:
                 self.readers.setdefault(value.tensor or value, []).append(op)
 

@@ -1,13 +1,10 @@
-"""Which rule serves which operator, and the walk that applies them."""
+"""Which rule serves which operator."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-
-from torch import nn
+from collections.abc import Callable
 
 from amc.graph import layers, movement
-from amc.graph.capture import UNKNOWN, Op, Program
+from amc.graph.capture import UNKNOWN, Op
 from amc.graph.flow import Flow
 
 Rule = Callable[[Flow, Op], None]
@@ -55,30 +52,3 @@ def rule_for(op: Op) -> Rule:
     if _SPATIAL.fullmatch(op.name):
         return layers.spatial
     return RULES.get(op.name, layers.pointwise if op.pointwise else layers.unknown)
-
-
-def follow(
-    model: nn.Module,
-    programs: Sequence[tuple[Program, str | None]],
-    doubts: Counter[Hashable],
-    unrun: Mapping[str, str],
-) -> Flow:
-    """Carry channel ids through every operator of every program.
-
-    Args:
-        model: the one that was traced.
-        programs: each with the reason why its outputs stay, if they do. Only the first has a cost.
-        doubts: how many readings of each operator site have proved wrong.
-        unrun: for each tensor that the adapter never reads, the module to name.
-    """
-    flow = Flow(model, [program for program, _ in programs], doubts)
-    for program, reason in programs:
-        for op in program.ops:
-            if top := next(filter(None, (unrun.get(v.tensor or "") for v in op.inputs)), None):
-                flow.freeze_all(op.inputs, f"{top}, which the adapter does not run, reads them")
-            else:
-                rule_for(op)(flow, op)
-        if reason:
-            flow.freeze_all(program.outputs, reason)
-        flow.counting = False
-    return flow

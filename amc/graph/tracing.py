@@ -11,14 +11,14 @@ from torch import nn
 from amc.data import Forward
 from amc.errors import AmcError, users_code
 from amc.graph.bounds import MAX_CHANNELS
-from amc.graph.capture import Op, Program
+from amc.graph.capture import Op
 from amc.graph.channels import FIXED
 from amc.graph.flops import count_flops
 from amc.graph.flow import Flow, Term, enclosing
 from amc.graph.graph import ChannelGraph, Fault
 from amc.graph.groups import Partition, layer_name, partition
 from amc.graph.programs import Programs
-from amc.graph.rules import follow
+from amc.graph.rules import rule_for
 from amc.graph.slicing import Mask, copy_with
 from amc.graph.unrun import freeze_by_size
 
@@ -39,9 +39,9 @@ def trace(
     doubts: Counter[Hashable] = Counter()
     fault, tried = None, None
     while True:
-        flow = follow(model, programs.followed, doubts, programs.unrun)
-        _protect(flow, programs.traces, protected)
-        _freeze_doubted(flow, programs.traces)
+        flow = _follow(model, programs, doubts)
+        _protect(flow, protected)
+        _freeze_doubted(flow)
         if programs.nearby:
             freeze_by_size(flow, programs.nearby, programs.unseen)
         found = partition(flow)
@@ -72,6 +72,22 @@ def trace(
     return graph
 
 
+def _follow(model: nn.Module, programs: Programs, doubts: Counter[Hashable]) -> Flow:
+    """Carry channel ids through every operator of every trace. Only the first trace has a cost."""
+    flow = Flow(model, programs.traces, doubts)
+    for program, reason in programs.followed:
+        for op in program.ops:
+            unrun = (programs.unrun.get(value.tensor or "") for value in op.inputs)
+            if top := next(filter(None, unrun), None):
+                flow.freeze_all(op.inputs, f"{top}, which the adapter does not run, reads them")
+            else:
+                rule_for(op)(flow, op)
+        if reason:
+            flow.freeze_all(program.outputs, reason)
+        flow.counting = False
+    return flow
+
+
 def _matches(model: nn.Module, patterns: Sequence[str]) -> set[str]:
     # A layer whose weight is a bare parameter has no module, and goes by that weight's name.
     bare = [name for name, _ in model.named_parameters() if not name.endswith(".weight")]
@@ -86,33 +102,33 @@ def _matches(model: nn.Module, patterns: Sequence[str]) -> set[str]:
     return matched
 
 
-def _operators_in(programs: list[Program], modules: Iterable[str]) -> dict[str, list[Op]]:
+def _operators_in(flow: Flow, modules: Iterable[str]) -> dict[str, list[Op]]:
     found: dict[str, list[Op]] = {module: [] for module in modules}
-    for op in (op for program in programs for op in program.ops):
+    for op in flow.ops:
         for module in found.keys() & enclosing(op.module):
             found[module].append(op)
     return found
 
 
-def _protect(flow: Flow, programs: list[Program], modules: set[str]) -> None:
+def _protect(flow: Flow, modules: set[str]) -> None:
     own = [layer for name, layer in flow.layers.items() if modules.intersection(enclosing(name))]
     flow.freeze([layer.outputs for layer in own], "left alone")
-    for inner in map(set, _operators_in(programs, modules).values()):
+    for inner in map(set, _operators_in(flow, modules).values()):
         made = (value for op in inner for value in op.outputs)
         leaving = (value for value in made if not inner.issuperset(flow.readers.get(value, [])))
         flow.freeze_all(leaving, "left alone")
 
 
-def _freeze_doubted(flow: Flow, programs: list[Program]) -> None:
+def _freeze_doubted(flow: Flow) -> None:
     """Freeze around the operators, and the classes of module, that no reading could explain.
 
     One doubt about a class freezes what enters its modules, and a second, everything in them.
     """
-    for op in (op for program in programs for op in program.ops):
+    for op in flow.ops:
         if flow.doubts[op.site] >= flow.readings.get(op.site, 1):
             flow.freeze_all(op.inputs + op.outputs, f"{op} needs a fixed size")
     doubted = [name for name, module in flow.modules.items() if flow.doubts[_class_name(module)]]
-    for name, inner in _operators_in(programs, doubted).items():
+    for name, inner in _operators_in(flow, doubted).items():
         module = flow.modules[name]
         made = {value for op in inner for value in op.outputs}
         entering = [v for op in inner for v in op.inputs if v not in made and not v.tensor]

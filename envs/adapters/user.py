@@ -163,7 +163,9 @@ def _build(build: Build, weights: Weights | None, name: str, plain: bool = True)
             if is_lazy(tensor) or tensor.is_meta:
                 raise AmcError(f"{key} has no values yet: run or load {name} before passing it")
         model = clone(_inner(built)).float()
-    _unwrap_children(model)
+    for module in model.modules():  # It goes on into the children that have just been unwrapped.
+        children = module._modules
+        children |= {key: _inner(child) for key, child in children.items() if child is not None}
     if plain:
         remove_profiler(model)
     if weights is not None:
@@ -183,10 +185,3 @@ def _inner(module: nn.Module) -> nn.Module:
         return _inner(module.module)
     compiled = module._modules.get("_orig_mod")
     return module if compiled is None else _inner(compiled)
-
-
-def _unwrap_children(module: nn.Module) -> None:
-    for name, child in module._modules.items():
-        if child is not None:
-            module._modules[name] = inner = _inner(child)
-            _unwrap_children(inner)
