@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
-from amc.settings import LOG_FOLDER, CompressSettings, RuntimeName, Settings, Tuning
+from amc.exporting.formats import FORMATS
+from amc.settings import LOG_FOLDER, CompressSettings, RuntimeName, Settings, Tuning, check_choice
 
 
 def seconds(text: str) -> float:
@@ -26,6 +27,12 @@ def _log_folder(words: list[str]) -> str:
     return words[0] if words else LOG_FOLDER
 
 
+def _formats(words: list[str]) -> tuple[str, ...]:
+    for word in words:
+        check_choice("format", word, tuple(FORMATS))
+    return tuple(words)
+
+
 def _read_by(read: Callable[[list[str]], Any], metavar: str, nargs: Any = 1) -> Any:
     return PrimitiveConstructorSpec[Any](
         nargs, metavar, read, is_instance=lambda _: True, str_from_instance=lambda x: [str(x)]
@@ -38,6 +45,7 @@ _Side = Annotated[Any, _read_by(lambda w: int(w[0]) if w[0].isdecimal() else w[0
 _LogFolder = Annotated[Any, _read_by(_log_folder, "[DIR]", "*")]
 _Run = Annotated[Path | None, tyro.conf.arg(metavar="RUN")]
 _Model = Annotated[str | None, tyro.conf.arg(metavar="MODEL")]
+_Formats = Annotated[Any, _read_by(_formats, "{" + ",".join(FORMATS) + "} ...", "*")]
 _Amount = Annotated[Any, _read_by(lambda words: words[0], "AMOUNT")]
 _PerChannel = Annotated[tuple[float, ...] | None, tyro.conf.arg(metavar="FLOAT ...")]
 
@@ -201,11 +209,8 @@ class Eval(_OnDevice, _OnRun):
 class Export(_OnRun):
     """Write a saved run as ONNX and torch.export files, which need no AMC."""
 
-    formats: Annotated[tuple[Literal["onnx", "pt2"], ...], tyro.conf.arg(metavar="FORMAT ...")] = (
-        "onnx",
-        "pt2",
-    )
-    """Which float32 files to write."""
+    formats: _Formats = ("onnx", "pt2")
+    """Which files to write."""
     int8: bool = False
     """Also write an 8-bit ONNX file, calibrated on --data."""
     data: Path | None = None

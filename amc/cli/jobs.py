@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from amc.cli.arguments import Finetune, Train
-from amc.cli.parsing import defaults, given
+from amc.cli.parsing import given, option_values
 from amc.errors import command_line
 from amc.settings import Settings, Tuning, names_code
 from amc.storage.files import UNFINISHED, best_so_far
@@ -26,7 +26,7 @@ def job_of(args: Train | Finetune) -> Job[Any]:
 def command_of(args: Train | Finetune, job: Job[Any]) -> str:
     """The command line that gives this run, less its folder, which can be used only once."""
     words, values = ["amc", job.settings.VERB], job.inputs | vars(job.settings)
-    for name, default in defaults(args).items():
+    for name, default in option_values(type(args)).items():
         flag, value = name.replace("_", "-"), values.get(name)
         if value is None or value == default:
             continue

@@ -6,7 +6,7 @@ from dataclasses import MISSING, field, fields, is_dataclass, make_dataclass
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import tyro
 from tyro import _errors as events
@@ -32,12 +32,12 @@ def parse(argv: Sequence[str]) -> Command:
             args=argv or ["--help"],
             config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
         )
-    typed = {name: value for name, value in _values(parsed).items() if value is not None}
+    typed = {name: value for name, value in option_values(parsed).items() if value is not None}
     try:
         command = _with_defaults(COMMANDS[argv[0]], typed)
     except AmcError as error:
         raise UsageError(str(error)) from error
-    vars(command)["_typed"] = set(typed)
+    vars(command)["_typed"] = list(typed)
     if isinstance(command, Train) and not (command.model or command.run or command.resume):
         raise UsageError("--model is required")
     if isinstance(command, Finetune) and not (command.run or command.resume):
@@ -50,27 +50,22 @@ def parse(argv: Sequence[str]) -> Command:
 
 def given(args: Command) -> dict[str, Any]:
     """The options that the user typed, by their keyword names. `args` comes from `parse`."""
-    return {name: value for name, value in _values(args).items() if name in vars(args)["_typed"]}
+    values = option_values(args)  # the settings have tidied them
+    return {name: values[name] for name in vars(args)["_typed"]}
 
 
-def defaults(options: Any) -> dict[str, Any]:
-    """The default of each of a command's options, whichever group it is in."""
+def option_values(options: Any) -> dict[str, Any]:
+    """Each option's value, whichever group it is in. A command's class gives the defaults."""
     found: dict[str, Any] = {}
     for option in fields(options):
-        is_group = is_dataclass(option.type)
-        found |= defaults(option.type) if is_group else {option.name: option.default}
+        if is_dataclass(option.type):
+            found |= option_values(getattr(options, option.name, option.type))
+        else:
+            found[option.name] = getattr(options, option.name, None)
     return found
 
 
-def _values(args: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for option in fields(args):
-        value = getattr(args, option.name)
-        found |= _values(value) if is_dataclass(value) else {option.name: value}
-    return found
-
-
-def _without_defaults(options: Any) -> type:
+def _without_defaults(options: Any) -> Any:
     """A subclass whose options are None unless they are typed. Its help shows the real defaults."""
     blank: list[Any] = []
     for option in fields(options):
@@ -80,9 +75,11 @@ def _without_defaults(options: Any) -> type:
             blank.append((option.name, group, field(default_factory=group)))
         elif (default := option.default) is not MISSING:
             shown = " ".join(default) if isinstance(default, tuple) else default
-            kind, hint = (kind, "") if default is None else (kind | None, f"(default: {shown})")
-            hinted = Annotated[kind, tyro.conf.arg(help_behavior_hint=hint)]
-            blank.append((option.name, hinted, None))
+            hint = "" if default is None else f"(default: {shown})"
+            if get_origin(kind) is not Annotated:  # the annotated types all allow None
+                kind = kind | None
+            shows_default = tyro.conf.arg(help_behavior_hint=hint)
+            blank.append((option.name, Annotated[kind, shows_default], None))
     members = {"__doc__": options.__doc__, "__post_init__": lambda _: None}
     return make_dataclass(
         options.__name__, blank, bases=(options,), namespace=members, frozen=True, kw_only=True
@@ -120,6 +117,6 @@ def _complain(command: Any, event: events.ParseErrorEvent) -> None:
 
 def _suggestion(command: Any, token: str) -> str:
     flag = token.partition("=")[0]
-    flags = [f"--{name.replace('_', '-')}" for name in defaults(command)] if command else []
+    flags = [f"--{name.replace('_', '-')}" for name in option_values(command)] if command else []
     close = get_close_matches(flag, flags, 1, 0.75)
     return f"; did you mean {close[0]}?" if close and close != [flag] else "; see --help"

@@ -1,4 +1,4 @@
-"""What `amc.compress` returns, and writing its file whole or not at all."""
+"""What `amc.compress` returns."""
 
 import os
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torch import nn
 from amc.errors import AmcError
 from amc.report.summary import Summary
 from amc.settings import CompressSettings
-from amc.storage.files import DEFAULT_PARENT, check_writable, free_path, replace_file, writing
+from amc.storage.files import DEFAULT_PARENT, check_writable, create_file, free_path
 
 SUFFIX = ".amcz"
 
@@ -32,7 +32,7 @@ class Compressed:
 
     @property
     def size(self) -> int:
-        """Of the file, in bytes."""
+        """The file's size in bytes."""
         return len(self.content)
 
     def save(self, path: str | Path | None = None) -> Path:
@@ -44,14 +44,7 @@ class Compressed:
         if path is None:
             path = free_path(DEFAULT_PARENT / f"{self.name}-{self.settings.label}", SUFFIX)
         check_new_file(path := Path(path).expanduser())
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(exist_ok=False)  # fails if another run has got there first
-            try:
-                replace_file(path, self.content)
-            except BaseException:
-                path.unlink()
-                raise
+        create_file(path, self.content)
         return path
 
 

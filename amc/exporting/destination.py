@@ -2,22 +2,17 @@
 
 import itertools
 import os
-import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 
-import onnx
-from google.protobuf.message import DecodeError
 from torch import nn
 
 from amc.errors import AmcError
+from amc.exporting.formats import FORMATS
 from amc.storage.changes import weights_hash
-from amc.storage.files import MANIFEST, UNFINISHED, best_so_far
-
-FILES = {"onnx": "model.onnx", "pt2": "model.pt2"}
-INT8_FILE = "model.int8.onnx"
+from amc.storage.files import MANIFEST, UNFINISHED, atomic, best_so_far, move_into, writing
 
 MARK = "amc.preprocessing"
 """The metadata key that every export has."""
@@ -33,33 +28,24 @@ def default_folder(source: Path, model: nn.Module) -> Path:
     # An unfinished run's exports must not pass for those of its final model.
     best = None if (source / MANIFEST).exists() else best_so_far(source)
     folder = source / f"{best.name}-export" if best else source
-    with _exporting_to(folder):
-        for path in _present(folder):
-            if _metadata(path).get(WEIGHTS_HASH, own) != own:
-                raise AmcError(f"{path} is the export of another model: move it, or give --out")
+    for path, entries in _present(folder).items():
+        if entries.get(WEIGHTS_HASH, own) != own:
+            raise AmcError(f"{path} is the export of another model: move it, or give --out")
     return folder
 
 
 @contextmanager
 def replacing(folder: Path, files: list[str]) -> Iterator[Path]:
-    """A temporary folder, from which `files` move into `folder` if the block succeeds."""
-    with _exporting_to(folder):
+    """A temporary folder whose files move into `folder` if the block succeeds."""
+
+    def commit(stage: Path) -> None:
         _refuse_others(folder, files)
-        home = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-        with tempfile.TemporaryDirectory(prefix=".amc-", dir=home) as stage:
-            yield Path(stage)
-            _refuse_others(folder, files)
-            folder.mkdir(parents=True, exist_ok=True)
-            for file in files:
-                Path(stage, file).replace(folder / file)
+        folder.mkdir(parents=True, exist_ok=True)
+        move_into(stage, folder)
 
-
-@contextmanager
-def _exporting_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise AmcError(f"cannot export to {folder}: {error.strerror}") from error
+    _refuse_others(folder, files)
+    with writing(folder, "export"), atomic(folder, commit) as stage:
+        yield stage
 
 
 def _named_after(file: Path) -> Iterator[Path]:
@@ -71,38 +57,26 @@ def _named_after(file: Path) -> Iterator[Path]:
 
 def _is_free_for(folder: Path, weights_sha256: str) -> bool:
     """A run's folder is kept for the run's own exports, even before it has any."""
-    with _exporting_to(folder):
+    with writing(folder, "export"):
         if not folder.is_dir():
             return not os.path.lexists(folder)
         if (folder / MANIFEST).exists() or (folder / UNFINISHED).exists():
             return False
-        found = (_metadata(path).get(WEIGHTS_HASH) for path in _present(folder))
-        return all(each == weights_sha256 for each in found)
-
-
-def _present(folder: Path) -> Iterator[Path]:
-    return filter(os.path.lexists, (folder / file for file in (*FILES.values(), INT8_FILE)))
+    return all(each.get(WEIGHTS_HASH) == weights_sha256 for each in _present(folder).values())
 
 
 def _refuse_others(folder: Path, files: list[str]) -> None:
-    for path in (folder / file for file in files):
-        if os.path.lexists(path) and MARK not in _metadata(path):
+    for path, entries in _present(folder).items():
+        if path.name in files and MARK not in entries:
             raise AmcError(f"{path} is not an earlier export, so it stays: choose another folder")
 
 
-def _metadata(path: Path) -> dict[str, str]:
-    """The entries of an export; none for any other file."""
-    if path.is_symlink() or not path.is_file():
-        return {}
-    try:
-        if path.suffix == ".onnx":
-            properties = onnx.load(path, load_external_data=False).metadata_props
-            return {each.key: each.value for each in properties}
-        with zipfile.ZipFile(path) as archive:
-            return {
-                key: archive.read(name).decode(errors="replace")
-                for name in archive.namelist()
-                if (key := name.partition("/extra/")[2]) in (MARK, WEIGHTS_HASH)
-            }
-    except (DecodeError, zipfile.BadZipFile):
-        return {}
+def _present(folder: Path) -> dict[Path, dict[str, str]]:
+    """The metadata of each file in `folder` that has the name of an export."""
+    found = {}
+    with writing(folder, "export"):
+        for each in (resolve_name(place)() for place in FORMATS.values()):
+            if os.path.lexists(path := folder / each.file):
+                is_regular = path.is_file() and not path.is_symlink()
+                found[path] = each.read_metadata(path) if is_regular else {}
+    return found

@@ -82,14 +82,9 @@ def cost_chart(series: dict[str, list[Figures]], cost: str, quality: str) -> str
             for point, place in zip(points, zip(x, y, strict=True), strict=True):
                 # The rule's points are at the size of AMC's, and too close for a label each.
                 if name != "sensitivity" and (label := wording.size(point.resolution)):
-                    style: dict[str, Any] = {"ha": "center", "size": 8, "color": MUTED}
-                    axes.annotate(
-                        label,
-                        place,
-                        (0, -12 if name == "resolution" else 6),
-                        textcoords="offset points",
-                        **style,
-                    )
+                    offset = 0, -12 if name == "resolution" else 6
+                    text = axes.annotate(label, place, offset, textcoords="offset points")
+                    text.set(ha="center", size=8, color=MUTED)
         axes.margins(0.08, 0.12)
         axes.set_xlabel(wording.COSTS[cost])
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=STEPS))
@@ -101,7 +96,7 @@ def cost_chart(series: dict[str, list[Figures]], cost: str, quality: str) -> str
 
 
 def _svg(draw: Callable[[Axes], None]) -> str:
-    """As narrow as a phone, so that its text is legible on one. The user's style has no say."""
+    """The chart is narrow enough to read on a phone, and ignores the user's matplotlib style."""
     text = StringIO()
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # matplotlib only measures the text

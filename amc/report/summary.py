@@ -83,7 +83,7 @@ class Summary:
     runtime: str = ""
     """What was timed, such as "ONNX Runtime, 1 thread, batch 1"."""
     drop: Drop | None = None
-    """Of the final model, under `max_drop`."""
+    """What the final model loses, under `max_drop`."""
     baselines: dict[str, float] = field(default_factory=dict)
     """The error of uniform and sensitivity, measured as an episode's is."""
     curve: dict[str, list[Figures]] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class Summary:
     split_seed: int = 0
     """The seed that decided which samples were held out."""
     outputs: str = "unknown"
-    """Their kind: classes, multi-label, regression, embeddings or unknown."""
+    """The kind of outputs: classes, multi-label, regression, embeddings or unknown."""
     overlap: int = 0
     """How many samples of the test data the run had used. They count in no figure."""
     unrun: list[str] = field(default_factory=list)
@@ -99,7 +99,7 @@ class Summary:
 
     @property
     def final(self) -> Figures:
-        """Of the model that the run gives."""
+        """The figures of the model that the run gives."""
         return list(self.models.values())[-1]
 
 

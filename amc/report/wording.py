@@ -9,7 +9,7 @@ from amc.report.summary import Drop, Figures, Summary, Worst
 
 COSTS = {"flops": "FLOPs", "params": "parameters", "latency": "latency"}
 FEWEST_SAMPLES = 50
-"""On fewer, a percentage is uncertain by 14 points or more, and is not shown."""
+"""On fewer samples, a percentage is uncertain by 14 points or more, and is not shown."""
 AGREEMENT = "Agreement is how often the top class is the original's; it is not accuracy."
 
 
@@ -57,7 +57,7 @@ def quality(figures: Figures, samples: int) -> Literal["score", "agreement", "di
 
 
 def shown_quality(summary: Summary) -> str | None:
-    """None for synthetic images, which say nothing of how a model does on real ones."""
+    """The field to show. Synthetic images say nothing of real ones, and so give none."""
     return None if summary.measured_on == "synthetic" else quality(summary.final, summary.samples)
 
 

@@ -39,7 +39,7 @@ class Changes:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Changes":
-        """From a manifest or a header, which has these fields among its own."""
+        """Read these fields from a manifest or a header, which has others too."""
         return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
 
@@ -212,7 +212,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _encode(value: Any) -> Any:
-    """As JSON, in which a tuple and a dict's integer keys would otherwise change type."""
+    """Encode as JSON, in which a tuple and a dict's integer keys would otherwise change type."""
     if isinstance(value, dict):
         return {"dict": [_encode(list(item)) for item in value.items()]}
     if isinstance(value, tuple):

@@ -131,7 +131,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def stored_source(source: Mapping[str, Any]) -> dict[str, Any]:
-    """Of "folder/file.py:name", the folder is the user's own business."""
+    """A model given as "folder/file.py:name" is stored without its folder, which is private."""
     return {**source, "model": Path(source.get("model", "")).name}
 
 

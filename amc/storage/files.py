@@ -1,9 +1,9 @@
-"""Where a run goes, and writing it there whole or not at all."""
+"""Where files go, and writing them there whole or not at all."""
 
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,9 +29,8 @@ def check_writable(path: Path) -> None:
     with writing(path):
         _refuse_taken(path)
         target = Path(os.path.realpath(path))
-        existing = next(folder for folder in (target, *target.parents) if folder.exists())
-        with tempfile.TemporaryDirectory(prefix=".amc-", dir=existing) as rehearsal:
-            (rehearsal / target.relative_to(existing)).mkdir(parents=True, exist_ok=True)
+        with _temporary_folder(target) as rehearsal:
+            (rehearsal / target.relative_to(rehearsal.parent)).mkdir(parents=True, exist_ok=True)
 
 
 def best_so_far(run: Path) -> Path | None:
@@ -41,30 +40,61 @@ def best_so_far(run: Path) -> Path | None:
 
 
 @contextmanager
+def atomic(folder: Path, commit: Callable[[Path], object]) -> Iterator[Path]:
+    """A temporary folder on the same disk as `folder`, which need not exist yet.
+
+    If the block succeeds, its files are flushed, and `commit` renames them into place.
+    """
+    with _temporary_folder(folder) as temporary:
+        stage = temporary / "stage"  # unlike its parent, it gets the usual permissions
+        stage.mkdir()
+        yield stage
+        for path in filter(Path.is_file, stage.iterdir()):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        commit(stage)
+
+
+@contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A temporary folder that becomes `path` if the block succeeds.
 
     An empty folder that exists may be a mount point or someone's working directory, and cannot be
     replaced. Files are moved into it instead.
     """
+
+    def commit(stage: Path) -> None:
+        if stage.parent.parent != target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stage.rename(target)  # fails if another run has got there first
+        elif list(target.iterdir()) == [stage.parent]:
+            move_into(stage, target)
+        else:
+            raise AmcError(f"cannot save to {path}: something else is writing there")
+
     with writing(path):
         _refuse_taken(path)
         target = Path(os.path.realpath(path))
-        inside = target.exists()
-        home = target if inside else target.parent
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".amc-", dir=home) as temporary:
-            stage = Path(temporary, "run")  # unlike its parent, it gets the usual permissions
-            stage.mkdir()
+        with atomic(target, commit) as stage:
             yield stage
-            for file in filter(Path.is_file, stage.iterdir()):
-                _flush(file)
-            if not inside:
-                stage.rename(target)  # fails if another run has got there first
-            elif [entry.name for entry in target.iterdir()] != [stage.parent.name]:
-                raise AmcError(f"cannot save to {path}: something else is writing there")
-            else:
-                move_into(stage, target)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """After any crash, `path` holds either what it did or all of `content`."""
+    with writing(path), atomic(path.parent, lambda stage: move_into(stage, path.parent)) as stage:
+        (stage / path.name).write_bytes(content)
+
+
+def create_file(path: Path, content: bytes) -> None:
+    """Write all of `content` or nothing to a new file, and make its folder if need be."""
+
+    def commit(stage: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(exist_ok=False)  # fails if another run has got there first
+        move_into(stage, path.parent)
+
+    with writing(path), atomic(path.parent, commit) as stage:
+        (stage / path.name).write_bytes(content)
 
 
 def move_into(source: Path, target: Path) -> None:
@@ -72,21 +102,12 @@ def move_into(source: Path, target: Path) -> None:
         entry.replace(target / entry.name)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """After any crash, `path` holds either what it did or all of `content`."""
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            partial.write_bytes(content)
-            _flush(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+@contextmanager
+def _temporary_folder(near: Path) -> Iterator[Path]:
+    """It is made in `near`, or else in the closest of its parents that exists."""
+    home = next(folder for folder in (near, *near.absolute().parents) if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=".amc-", dir=home) as temporary:
+        yield Path(temporary)
 
 
 def _taken(path: Path) -> bool:
@@ -99,8 +120,9 @@ def _refuse_taken(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, verb: str = "save") -> Iterator[None]:
+    """Report a failure of the file system in one line."""
     try:
         yield
     except OSError as error:
-        raise AmcError(f"cannot save to {path}: {error.strerror}") from error
+        raise AmcError(f"cannot {verb} to {path}: {error.strerror}") from error

@@ -4,10 +4,11 @@ import hashlib
 import json
 import math
 import os
-import tempfile
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+
+from amc.storage.files import replace_file
 
 _UNUSABLE = (OSError, RuntimeError, ValueError)  # RuntimeError: the user has no home folder
 
@@ -29,10 +30,7 @@ def store(key: object, seconds: dict[str, float]) -> None:
     with suppress(*_UNUSABLE):
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as temporary:
-            staged = Path(temporary, path.name)
-            staged.write_text(json.dumps(seconds, indent=2), encoding="utf-8")
-            staged.replace(path)
+        replace_file(path, json.dumps(seconds, indent=2).encode())
 
 
 def _path(key: object) -> Path:

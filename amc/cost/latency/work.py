@@ -75,7 +75,7 @@ def traffic_cost(graph: ChannelGraph) -> Cost:
 
 
 def fingerprint(graph: ChannelGraph) -> str:
-    """Of the operators and their shapes, so of the input size too, but not of the weights."""
+    """A hash of the operators and their shapes. It covers the input size, but not the weights."""
     shapes = [(op.name, [v.shape for v in op.inputs + op.outputs]) for op in graph.operators]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 

@@ -6,23 +6,76 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
-from onnxruntime import InferenceSession, SessionOptions
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
+from amc.data import Batch, Samples
+from amc.errors import AmcError
+from amc.exporting.formats.base import Exported, Pairs, Source, difference
+from amc.exporting.formats.onnx import Onnx, open_session
+from amc.exporting.onnx_graph import feed
 from amc.exporting.program import exporting
 
 Feed = dict[str, np.ndarray]
 MAX_NOISE = 0.005
+TOLERANCE = 0.5
+"""The largest error, relative to how much the outputs vary from sample to sample."""
+CALIBRATION, COMPARISON, CHUNK, TRIALS = 64, 128, 4, 8
 
 
-def fragile_nodes(source: Path, calibration: Sequence[Feed]) -> list[str]:
-    """Those that read or write an activation which 8 bits would not do for."""
+class Int8(Onnx):
+    file = "model.int8.onnx"
+    min_samples = 16
+
+    def write(self, source: Source, path: Path) -> None:
+        """If the plain result is poor, the operators around noisy activations stay in float32."""
+        super().write(source, original := path.with_name("float32.onnx"))
+        graph, batches = onnx.load(original).graph, list(_split(source)[0].batches(CHUNK))
+        feeds = [feed((node.name for node in graph.input), batch) for batch in batches]
+        spared: list[str] = []
+        _quantize(original, path, feeds)
+        if _over_spread(self.compare(source, path, batches[:TRIALS])) > 0.9 * TOLERANCE:
+            _quantize(original, path, feeds, spared := _fragile_nodes(original, feeds))
+        self.spared = len(spared) / len(graph.node)
+        original.unlink()
+
+    def verify(self, source: Source, path: Path) -> Exported:
+        _, unseen = _split(source)
+        pairs = self.compare(source, path, [*unseen[:1].batches(1), *unseen[1:].batches(CHUNK)])
+        if (ratio := _over_spread(pairs)) > TOLERANCE:
+            raise AmcError(
+                f"nothing was written: this model does not survive int8, where its error is "
+                f"{ratio:.0%} of its outputs' spread; export it without --int8"
+            )
+        (found, wanted), *more = pairs
+        agreement = None
+        if not more and wanted.ndim == 2 and wanted.shape[1] > 1:
+            agreement = float((found.argmax(1) == wanted.argmax(1)).double().mean())
+        size = path.stat().st_size
+        return Exported(path, size, difference(pairs), agreement, len(unseen), self.spared)
+
+    def compare(self, source: Source, path: Path, batches: list[Batch]) -> Pairs:
+        """The size of an error in an index means nothing, unless indices are all there is."""
+        pairs = super().compare(source, path, batches)
+        scores = [pair for pair in pairs if pair[1].is_floating_point()]
+        return scores or [(a.float(), b.float()) for a, b in pairs]
+
+
+def _split(source: Source) -> tuple[Samples, Samples]:
+    """The samples to calibrate on, and others to compare on."""
+    samples = source.samples
+    assert samples is not None
+    order = np.random.default_rng(0).permutation(len(samples))  # data is often sorted by class
+    cut = min(CALIBRATION, len(samples) // 2)
+    return samples[order[:cut]], samples[order[cut : cut + COMPARISON]]
+
+
+def _fragile_nodes(source: Path, calibration: Sequence[Feed]) -> list[str]:
+    """The nodes that read or write an activation which 8 bits would not do for."""
     noisy = {name for name, share in _noise(source, calibration).items() if share > MAX_NOISE}
     return [x.name for x in onnx.load(source).graph.node if noisy & {*x.input, *x.output}]
 
 
-def quantize(
+def _quantize(
     source: Path, target: Path, calibration: Iterable[Feed], spared: Sequence[str] = ()
 ) -> None:
     """Unsigned activations, and signed weights with a scale for each channel: the fast kernels.
@@ -58,12 +111,10 @@ def quantize(
         )
 
 
-def open_session(graph: bytes) -> InferenceSession:
-    """With as many threads as PyTorch has."""
-    options = SessionOptions()
-    options.log_severity_level = 4  # its errors are raised too
-    options.intra_op_num_threads = torch.get_num_threads()
-    return InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+def _over_spread(pairs: Pairs) -> float:
+    """The worst output's error, relative to how much that varies from sample to sample."""
+    sizes = ((float((a - b).norm()), float((b - b.mean(0)).norm())) for a, b in pairs)
+    return max((error / spread for error, spread in sizes if spread > 0), default=0)
 
 
 def _noise(source: Path, calibration: Sequence[Feed]) -> dict[str, float]:
@@ -79,8 +130,8 @@ def _noise(source: Path, calibration: Sequence[Feed]) -> dict[str, float]:
     variances = defaultdict(list)
     with exporting("the model in int8"):
         session = open_session(model.SerializeToString())
-        for feed in calibration:
-            for name, x in zip(names, session.run(None, feed), strict=True):
+        for inputs in calibration:
+            for name, x in zip(names, session.run(None, inputs), strict=True):
                 if getattr(x, "dtype", None) == np.float32 and x.ndim > 1 and x.size:
                     axis = 1 if x.ndim > 3 else x.ndim - 1
                     ends[name] += [0, x.min(), x.max()]
