@@ -41,17 +41,17 @@ class EpisodeBuffer(ReplayBuffer):
         if self.full:
             raise RuntimeError("more episodes were played than the buffer was made for")
         super().add(obs, next_obs, action, reward, np.ones_like(done), infos)
-        if done.item():
+        if done.all():
             self.fit = self.fit or Fit(self.size())
-            self.fit.add(
-                self.actions[self.size() - self.fit.steps : self.size(), 0, 0], reward.item()
-            )
+            episodes = self.actions[self.size() - self.fit.steps : self.size(), :, 0].T
+            for actions, final in zip(episodes, reward.tolist(), strict=True):
+                self.fit.add(actions, final)
 
     def _get_samples(self, batch_inds: NDArray[Any], env: Any = None) -> ReplayBufferSamples:
         assert self.fit is not None
-        actions = self.actions[batch_inds, 0, 0]
-        shares = self.fit.credit(batch_inds % self.fit.steps, actions)
-        self.rewards[batch_inds, 0] = shares - self.caution * actions**2
+        actions = self.actions[batch_inds, :, 0]
+        shares = self.fit.credit(batch_inds[:, None] % self.fit.steps, actions)
+        self.rewards[batch_inds] = shares - self.caution * actions**2
         return super()._get_samples(batch_inds, env)
 
 

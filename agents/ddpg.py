@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from stable_baselines3 import DDPG
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
 from amc.agents.buffer import EpisodeBuffer
 
-ACTOR_RATE, CRITIC_RATE = 3e-4, 3e-3
+ACTOR_LEARNING_RATE, CRITIC_LEARNING_RATE = 3e-4, 3e-3
 SIGMA_START, SIGMA_END = 0.3, 0.15
 CAUTION = 0.7
 WARM_UP = 0.25
@@ -50,7 +51,7 @@ class AmcDDPG(DDPG):
 
     def __init__(
         self,
-        env: gymnasium.Env[Any, Any],
+        env: gymnasium.Env[Any, Any] | VecEnv,
         steps: int,
         episodes: int,
         seed: int = 0,
@@ -64,7 +65,7 @@ class AmcDDPG(DDPG):
             learning_starts=steps * (round(WARM_UP * episodes) if learns else episodes),
             batch_size=BATCH,
             gamma=1.0,
-            train_freq=(1, "episode"),
+            train_freq=steps,
             gradient_steps=UPDATES,
             replay_buffer_class=EpisodeBuffer,
             replay_buffer_kwargs={"caution": 0.0 if cold_start else CAUTION},
@@ -96,10 +97,11 @@ class AmcDDPG(DDPG):
             return super()._sample_action(learning_starts, None, n_envs)
         with torch.no_grad():
             mean = self.actor(torch.as_tensor(self._last_obs)).numpy()
-        while abs(action := self.rng.normal(mean, self.sigma)) > 1:
-            pass
+        action = self.rng.normal(mean, self.sigma)
+        while (outside := abs(action) > 1).any():
+            action[outside] = self.rng.normal(mean[outside], self.sigma)
         return self.policy.unscale_action(action), action
 
     def _update_learning_rate(self, optimizers: Any) -> None:
-        update_learning_rate(self.actor.optimizer, ACTOR_RATE)
-        update_learning_rate(self.critic.optimizer, CRITIC_RATE)
+        update_learning_rate(self.actor.optimizer, ACTOR_LEARNING_RATE)
+        update_learning_rate(self.critic.optimizer, CRITIC_LEARNING_RATE)

@@ -1,5 +1,6 @@
 """Let any of the learning agents play, and note what it tried."""
 
+import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,11 +13,15 @@ import torch
 from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger, configure
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
+from amc import parallel
 from amc.agents.ddpg import SIGMA_START, WARM_UP, AmcDDPG
 
 Env = gymnasium.Env[Any, Any]
+WRAPPERS_KEYS = ("episode", "terminal_observation", "TimeLimit.truncated")
 PPO_EPISODES = 4
 """Episodes between PPO's updates."""
 GREEDY_AT = (0.6, 0.7, 0.8, 0.9, 1.0)
@@ -44,25 +49,26 @@ def search(
 ) -> Generator[Outcome, None, None]:
     """Play `episodes` episodes of `steps` steps, and a few greedy ones late in the search.
 
-    With `log`, SB3's logger writes to that folder for TensorBoard.
+    Each process plays one episode a round, and all learn from all. With `log`, SB3's logger
+    writes to that folder for TensorBoard.
     """
-    recorder = _Recorder(env)
-    agent = _make(name, recorder, steps, episodes, seed, cold_start)
+    shared, size = _SharedEnv(env), parallel.size()
+    agent = _make(name, shared, steps, math.ceil(episodes / size) * size, seed, cold_start)
     # Without a logger, each `learn` would leave a temporary folder.
     with closing(configure(str(log), ["tensorboard"]) if log else Logger(None, [])) as logger:
         agent.set_logger(logger)
         for played in range(1, episodes + 1):
-            if not recorder.outcomes:
+            if not shared.outcomes:
                 with torch.enable_grad():
-                    agent.learn(steps, reset_num_timesteps=False)
-            outcome = recorder.outcomes.pop(0)
+                    agent.learn(steps * size, reset_num_timesteps=False)
+            outcome = shared.outcomes.pop(0)
             for key, value in {**outcome.info, "reward": outcome.reward}.items():
                 if isinstance(value, int | float):
                     logger.record(f"search/{key}", value)
             logger.dump(played * steps)
             yield outcome
             if played in greedy_after(episodes):
-                yield play_greedily(agent, env)
+                yield parallel.broadcast(play_greedily(agent, env))
 
 
 def greedy_after(episodes: int) -> set[int]:
@@ -90,7 +96,7 @@ def replay(outcome: Outcome, env: Env, seed: int) -> Outcome:
 
 
 def _make(
-    name: str, env: Env, steps: int, episodes: int, seed: int, cold_start: bool
+    name: str, env: VecEnv, steps: int, episodes: int, seed: int, cold_start: bool
 ) -> BaseAlgorithm:
     if name in ("ddpg", "random"):
         return AmcDDPG(env, steps, episodes, seed, cold_start, learns=name == "ddpg")
@@ -102,7 +108,7 @@ def _make(
             "MlpPolicy",
             env,
             n_steps=size,
-            batch_size=size,
+            batch_size=size * env.num_envs,
             gae_lambda=1.0,
             policy_kwargs=policy,
             **common,
@@ -112,7 +118,7 @@ def _make(
         env,
         buffer_size=steps * episodes,
         learning_starts=steps * round(WARM_UP * episodes),
-        train_freq=(1, "episode"),
+        train_freq=steps,
         gradient_steps=steps,
         action_noise=NormalActionNoise(np.zeros(1), np.full(1, SIGMA_START)),
         policy_kwargs={"net_arch": [64, 64]},
@@ -120,16 +126,39 @@ def _make(
     )
 
 
-class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _SharedEnv(VecEnvWrapper):
+    """The envs of all the processes, as one vectorised env. It notes each episode's outcome."""
+
     def __init__(self, env: Env) -> None:
-        super().__init__(env)
+        super().__init__(DummyVecEnv([lambda: Monitor(_RewardInInfo(env))]))
+        self.num_envs = parallel.size()
         self.outcomes: list[Outcome] = []
-        self.actions: list[Any] = []
+        self._actions: list[list[float]] = []
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        return self.venv.seed((seed or 0) + parallel.rank())
+
+    def reset(self) -> Any:
+        return np.concatenate(parallel.gather(self.venv.reset()))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions.append(actions[parallel.rank()].tolist())
+        self.venv.step_async(actions[[parallel.rank()]])
+
+    def step_wait(self) -> Any:
+        steps = parallel.gather((*self.venv.step_wait(), self._actions))
+        observations, rewards, dones, infos, actions = zip(*steps, strict=True)
+        if dones[0].item():
+            self._actions = []
+            for [info], played in zip(infos, actions, strict=True):
+                own = {key: value for key, value in info.items() if key not in WRAPPERS_KEYS}
+                self.outcomes.append(Outcome(own.pop("reward"), own, False, played))
+        return *map(np.concatenate, (observations, rewards, dones)), [info for [info] in infos]
+
+
+class _RewardInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A vectorised env rounds its rewards to float32."""
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, done, truncated, info = self.env.step(action)
-        self.actions.append(action.tolist())
-        if done:
-            self.outcomes.append(Outcome(float(reward), dict(info), False, self.actions))
-            self.actions = []
-        return observation, reward, done, truncated, info
+        return observation, reward, done, truncated, info | {"reward": float(reward)}

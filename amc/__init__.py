@@ -35,25 +35,25 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # `gymnasium.make("amc:amc/ChannelPruning-v0")` imports this package and expects to find the id.
-gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.envs.pruning:ChannelPruningEnv")
+gymnasium.register("amc/ChannelPruning-v0", entry_point="amc.workflows.environment:make_env")
 
 if TYPE_CHECKING:
-    from amc.compression.result import Compressed
     from amc.envs.adapters import Adapter
-    from amc.result import Result
+    from amc.result import Compressed, Result
     from amc.workflows.compress import compress
+    from amc.workflows.export import export
     from amc.workflows.finetune import finetune
+    from amc.workflows.load import load
     from amc.workflows.prune import prune
-    from amc.workflows.saved import export, load
 else:
     _HOMES = {
         "Adapter": "amc.envs.adapters",
-        "Compressed": "amc.compression.result",
+        "Compressed": "amc.result",
         "Result": "amc.result",
         "compress": "amc.workflows.compress",
-        "export": "amc.workflows.saved",
+        "export": "amc.workflows.export",
         "finetune": "amc.workflows.finetune",
-        "load": "amc.workflows.saved",
+        "load": "amc.workflows.load",
         "prune": "amc.workflows.prune",
     }
 

@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can put right."""
+"""Errors for mistakes that the user can put right, and what their messages are made of."""
 
 import re
 import shlex
@@ -11,6 +11,10 @@ from pathlib import PurePath
 
 class AmcError(ValueError):
     """Bad input. The message is one line that names the cause; the CLI prints it as it is."""
+
+
+class WorkerLost(AmcError):
+    """Another process of the run has stopped. The run can be resumed."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,93 +1,329 @@
-"""The processes that train together under torchrun or `accelerate launch`."""
+"""Several processes on one run, through `torch.distributed`.
+
+Every process runs the same program. They share out its loops with `map`, and join their results
+with `sum` and `gather`. The first process, the leader, alone reads and writes the run's folder.
+With one process these functions do nothing. Importing this module needs no PyTorch.
+"""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from io import BytesIO
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+import cloudpickle
 
-from amc.errors import AmcError, first_line
+from amc.errors import AmcError, WorkerLost, first_line
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 T = TypeVar("T")
+LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
 
 
 @dataclass(frozen=True)
-class Team:
-    """Each process takes an equal part of every batch. Rank 0 decides, and writes."""
-
+class _Group:
     rank: int = 0
     size: int = 1
-    cpu_group: "dist.ProcessGroup | None" = None
-    """The group for objects and CPU tensors, if the default group takes none, as with NCCL."""
-
-    def part(self, count: int) -> slice:
-        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
-
-    def pool(self, values: Tensor) -> Tensor:
-        """The mean over the team. Its gradient is this process's, since DDP averages those."""
-        if self.size == 1:
-            return values
-        total = values.detach().clone()
-        dist.all_reduce(total, group=self._group_for(total))
-        return total / self.size + (values - values.detach())
-
-    def agree(self, value: T) -> T:
-        """Rank 0's value, with its tensors on the CPU."""
-        if self.size == 1:
-            return value
-        box = [tree_map_only(Tensor, Tensor.cpu, value)]
-        dist.broadcast_object_list(box, group=self.cpu_group)
-        return box[0]
-
-    def wrap(self, model: nn.Module) -> nn.Module:
-        """A module whose backward leaves the team's mean gradient in `model`."""
-        if self.size == 1:
-            return model
-        group = self._group_for(next(model.parameters()))
-        return nn.parallel.DistributedDataParallel(
-            model, process_group=group, init_sync=False, static_graph=True
-        )
-
-    def _group_for(self, tensor: Tensor) -> "dist.ProcessGroup | None":
-        return self.cpu_group if tensor.is_cpu else None
+    local_rank: int | None = None
+    """The process's number on its own machine, which picks its GPU."""
+    cpu: Any = None
+    """The process group for objects and CPU tensors, if the default one takes none."""
 
 
-ALONE = Team()
+_ALONE = _Group()
+_group = ContextVar("group", default=_ALONE)
 
 
-@contextmanager
-def joined() -> Iterator[Team]:
-    """The team that a launcher's environment describes, or that the caller has set up."""
-    with ExitStack() as cleanup:
-        if os.environ.get("WORLD_SIZE", "1") != "1" and not dist.is_initialized():
-            _join_launcher()
-            cleanup.callback(dist.destroy_process_group)
-        if not (dist.is_available() and dist.is_initialized()):
-            yield ALONE
-            return
-        cpu_group: dist.ProcessGroup | None = None
-        if "cpu:" not in dist.get_backend_config():
-            cpu_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
-            cleanup.callback(dist.destroy_process_group, cpu_group)
-        yield Team(dist.get_rank(), dist.get_world_size(), cpu_group)
+def rank() -> int:
+    return _group.get().rank
 
 
-def _join_launcher() -> None:
-    nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    try:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
-    except (ValueError, dist.DistError) as error:
-        cause = first_line(error)
-        raise AmcError(f"WORLD_SIZE is set, but no team could be joined: {cause}") from error
+def size() -> int:
+    return _group.get().size
 
 
 def own_device(name: str | None) -> str | None:
-    """Under a launcher, each process of a machine takes a GPU of its own."""
-    if name in (None, "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
-        return f"cuda:{os.environ['LOCAL_RANK']}"
-    return name
+    """Each process of a machine takes a GPU of its own, unless one is named."""
+    import torch
+
+    own = _group.get().local_rank
+    if name not in (None, "cuda") or own is None or not torch.cuda.is_available():
+        return name
+    return f"cuda:{own}"
+
+
+def part(count: int) -> slice:
+    """This process's equal part of `count` rows."""
+    return slice(rank() * count // size(), (rank() + 1) * count // size())
+
+
+def map(
+    function: Callable[[Any], T], items: Sequence[Any], track: Callable[[Any], Iterable[Any]] = iter
+) -> list[T]:
+    """`function` of each item. Each process computes a share alone, and all get every result.
+
+    `track` wraps this process's share, to show its progress.
+    """
+    if size() == 1:
+        return [function(item) for item in track(items)]
+    share, found = items[rank() :: size()], list[Any]()
+    try:
+        with alone():
+            found += ([function(item)] for item in track(share))
+    except AmcError as error:  # it is raised below, in every process
+        found.append(error)
+    results = list(filter(None, chain(*zip_longest(*gather(found)))))
+    if failure := next((x for x in results if isinstance(x, AmcError)), None):
+        raise failure
+    return [result for [result] in results]
+
+
+def lead(function: Callable[[], T]) -> T:
+    """The leader alone calls `function`, and all get its result."""
+    return map(lambda _: function(), [None])[0]
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in the order of their ranks. Tensors arrive on this one's device."""
+    if size() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    found: list[Any] = [None] * size()
+    with _communicating():
+        dist.all_gather_object(found, _pack(value), _group.get().cpu)
+    return [value if i == rank() else _unpack(each) for i, each in enumerate(found)]
+
+
+def broadcast(value: T) -> T:
+    """The leader's value."""
+    if size() == 1:
+        return value
+    import torch.distributed as dist
+
+    box = [_pack(value) if rank() == 0 else b""]
+    with _communicating():
+        dist.broadcast_object_list(box, group=_group.get().cpu)
+    return value if rank() == 0 else _unpack(box[0])
+
+
+def sum(tensor: Tensor) -> Tensor:
+    """Add up a tensor over the processes, in place."""
+    if size() > 1:
+        import torch.distributed as dist
+
+        with _communicating():
+            dist.all_reduce(tensor, group=_group.get().cpu if tensor.is_cpu else None)
+    return tensor
+
+
+def mean(values: Tensor) -> Tensor:
+    """The mean over the processes. Its gradient is this one's, since DDP averages those."""
+    if size() == 1:
+        return values
+    return sum(values.detach().clone()) / size() + (values - values.detach())
+
+
+def data_parallel(model: nn.Module) -> nn.Module:
+    """A module whose backward leaves the processes' mean gradient in `model`."""
+    if size() == 1:
+        return model
+    from torch.nn.parallel import DistributedDataParallel
+
+    group = _group.get().cpu if next(model.parameters()).is_cpu else None
+    return DistributedDataParallel(model, process_group=group, init_sync=False, static_graph=True)
+
+
+def alone() -> Any:
+    """A context in which this process works as if it were the only one."""
+    return _within(_ALONE)
+
+
+def launched_rank() -> int | None:
+    """The rank that torchrun, or the caller's own process group, gives this process."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return None if os.environ.get("WORLD_SIZE", "1") == "1" else int(os.environ.get("RANK", 0))
+
+
+@contextmanager
+def join_launcher() -> Iterator[None]:
+    """Work with the processes that torchrun started, or that the caller has set up."""
+    import torch
+    import torch.distributed as dist
+
+    with ExitStack() as stack:
+        if not dist.is_initialized():
+            try:
+                stack.enter_context(_process_group(torch.cuda.is_available()))
+            except (ValueError, dist.DistError) as error:
+                cause = first_line(error)
+                raise AmcError(f"WORLD_SIZE is set, but no group was joined: {cause}") from error
+        cpu: Any = None
+        if "cpu:" not in dist.get_backend_config():
+            stack.callback(dist.destroy_process_group, cpu := dist.new_group(backend="gloo"))
+        local = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+        yield stack.enter_context(
+            _within(_Group(dist.get_rank(), dist.get_world_size(), local, cpu))
+        )
+
+
+@contextmanager
+def start_workers(count: int, work: Callable[[], object], device: str | None) -> Iterator[None]:
+    """Lead `count` processes on this machine. The others call `work`, and stop when this does."""
+    import torch
+
+    gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
+    if 0 < gpus < count:
+        raise AmcError(f"{count} workers need a GPU each, and there are {gpus}")
+    try:
+        packed = cloudpickle.dumps(work)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        cause = first_line(error)
+        raise AmcError(f"the model or its data cannot be sent to workers: {cause}") from error
+    threads, workers = max(torch.get_num_threads() // count, 1), list[subprocess.Popen[bytes]]()
+    with tempfile.TemporaryDirectory(prefix="amc-") as folder:
+        try:
+            workers += (_start_worker(threads) for _ in range(1, count))
+            for number, worker in enumerate(workers, 1):
+                assert worker.stdin and worker.stdout
+                pickle.dump((folder, number, count, gpus, packed), worker.stdin)
+                worker.stdin.flush()
+            if not all(worker.stdout and worker.stdout.read(1) for worker in workers):
+                raise WorkerLost("a worker did not start")
+            with _local_group(folder, 0, count, gpus, threads):
+                yield
+        except (WorkerLost, RuntimeError, BrokenPipeError) as error:  # DDP raises the second
+            if lost := _cause_of_loss(workers, Path(folder)):
+                raise WorkerLost(lost) from error
+            raise
+        finally:
+            for worker in workers:
+                worker.kill()
+                with suppress(BrokenPipeError):
+                    worker.communicate()
+
+
+def _start_worker(threads: int) -> subprocess.Popen[bytes]:
+    """In a process group of its own, so that Ctrl-C reaches only the leader."""
+    paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", "import amc.parallel; amc.parallel._serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(threads)},
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+
+
+def _serve() -> None:
+    """A worker's program. It ends when the leader does, which closes its standard input."""
+    ready = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    import torch
+
+    folder, number, count, gpus, packed = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=lambda: os._exit(len(os.read(0, 1)) + 1), daemon=True).start()
+    with ExitStack() as stack:
+        try:
+            work = pickle.loads(packed)
+            os.write(ready, b"1")
+            stack.enter_context(_local_group(folder, number, count, gpus, torch.get_num_threads()))
+            work()
+        except WorkerLost:
+            os._exit(0)
+        except Exception as error:  # the leader reports it
+            cause = error if isinstance(error, AmcError) else repr(error)
+            Path(folder, f"{number}.txt").write_text(str(cause), "utf-8", "replace")
+            os._exit(1)
+    os._exit(0)
+
+
+def _cause_of_loss(workers: Sequence[subprocess.Popen[bytes]], folder: Path) -> str | None:
+    """Why a worker has stopped; None if none has failed."""
+    for number, worker in enumerate(workers, 1):
+        with suppress(subprocess.TimeoutExpired):
+            if status := worker.wait(1 / len(workers)):
+                file = folder / f"{number}.txt"
+                cause = file.read_text("utf-8") if file.exists() else f"exit status {status}"
+                return f"worker {number} stopped: {cause}"
+    return None
+
+
+@contextmanager
+def _local_group(folder: str, number: int, count: int, gpus: int, threads: int) -> Iterator[None]:
+    """The processes meet through a file, and listen only on the loopback interface."""
+    from unittest.mock import patch
+
+    import torch
+
+    interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK)
+    store = torch.distributed.FileStore(str(Path(folder, "store")), count)
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        stack.enter_context(patch.dict(os.environ, interfaces))
+        stack.enter_context(_process_group(bool(gpus), store=store, rank=number, world_size=count))
+        yield stack.enter_context(_within(_Group(number, count, number)))
+
+
+@contextmanager
+def _process_group(on_gpus: bool, **options: Any) -> Iterator[None]:
+    import torch.distributed as dist
+
+    hook, nccl = sys.excepthook, on_gpus and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", **options)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook  # torch has put the rank before every line of a traceback
+
+
+@contextmanager
+def _within(group: _Group) -> Iterator[None]:
+    token = _group.set(group)
+    try:
+        yield
+    finally:
+        _group.reset(token)
+
+
+@contextmanager
+def _communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # Gloo has no type for a closed connection
+        raise WorkerLost("another process of the run has stopped") from error
+
+
+def _pack(value: Any) -> bytes:
+    import torch
+
+    buffer = BytesIO()
+    torch.save(value, buffer, cloudpickle)
+    return buffer.getvalue()
+
+
+def _unpack(packed: bytes) -> Any:
+    import torch
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda() if location.startswith("cuda") else None
+
+    return torch.load(BytesIO(packed), place, weights_only=False)

@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -16,6 +17,10 @@ class Progress:
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         """Yield `items`, each one step of `phase`. `total` defaults to their length."""
         yield from items
+
+    def of(self, phase: str) -> Callable[[Iterable[Any]], Iterator[Any]]:
+        """`track` for one phase, as `parallel.map` takes it."""
+        return partial(self.track, phase=phase)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -41,7 +46,6 @@ class Stopwatch(Progress):
         self.progress = progress
         self.start = time.monotonic()
         self.phases: defaultdict[str, float] = defaultdict(float)
-        self.rounds: Counter[str] = Counter()
 
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         start = time.monotonic()
@@ -49,7 +53,6 @@ class Stopwatch(Progress):
             yield from self.progress.track(items, phase, total)
         finally:
             self.phases[phase] += time.monotonic() - start
-            self.rounds[phase] += 1
 
     def status(self, text: str) -> None:
         self.progress.status(text)

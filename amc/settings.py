@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from amc.errors import AmcError
 
@@ -111,7 +111,7 @@ class Settings:
     tensorboard: str | None = None
     """A folder to log the search under."""
     workers: int | None = None
-    """Share calibration and scoring among this many Ray workers."""
+    """Share the work among this many processes on this machine, each with a GPU if it has any."""
 
     def __post_init__(self) -> None:
         self._tidy()
@@ -139,6 +139,11 @@ class Settings:
         """Each model's budget in a word, such as flops50."""
         words = ["-".join(k + limit.label for k, limit in each.items()) for each in self.budgets()]
         return words or [f"drop{self.max_drop:g}"]
+
+    @property
+    def label(self) -> str:
+        """The end of the default name of the run's folder."""
+        return self.labels()[0]
 
     def _tidy(self) -> None:
         """Bring budgets and paths to one form, which JSON can hold."""
@@ -175,6 +180,7 @@ class Tuning:
     """The options of `amc finetune` and the keywords of `amc.finetune`; saved with the run."""
 
     VERB: ClassVar[str] = "finetune"
+    label: ClassVar[str] = "finetuned"
 
     epochs: float | None = None
     """Passes over the data. Without this or a time limit, they follow from the model's cost."""
@@ -186,25 +192,23 @@ class Tuning:
     """The same seed gives the same model."""
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+    workers: int | None = None
+    """Share the work among this many processes on this machine, each with a GPU if it has any."""
 
     def __post_init__(self) -> None:
-        _check_numbers(self, "batch_size")
+        _check_numbers(self, "batch_size", "workers")
         if self.epochs is not None and not 0 < self.epochs < math.inf:
             raise AmcError(f"epochs must be above 0, not {self.epochs}")
 
 
-def _check_numbers(settings: Settings | Tuning, *counts: str) -> None:
+def _check_numbers(settings: Any, *counts: str) -> None:
     for option in counts:
         if (value := getattr(settings, option)) is not None and value < 1:
             raise AmcError(f"{option} must be at least 1, not {value}")
-    if settings.time_limit is not None and not 0 < settings.time_limit < math.inf:
-        raise AmcError(f"the time limit must be above 0 seconds, not {settings.time_limit}")
-    check_seed(settings.seed)
-
-
-def check_seed(seed: int) -> None:
-    if not 0 <= seed < 2**32:
-        raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {seed}")
+    if (limit := getattr(settings, "time_limit", None)) is not None and not 0 < limit < math.inf:
+        raise AmcError(f"the time limit must be above 0 seconds, not {limit}")
+    if not 0 <= settings.seed < 2**32:
+        raise AmcError(f"the seed must be between 0 and 2**32 - 1, not {settings.seed}")
 
 
 def _limits(kind: str, given: Budget) -> list[Limit]:
@@ -243,6 +247,8 @@ _BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2*
 class CompressSettings:
     """The options of `amc compress` and the keywords of `amc.compress`."""
 
+    VERB: ClassVar[str] = "compress"
+
     size: float | str | None = None
     """The most bytes that the file may have: 500KB, or 0.1 or 10% of four bytes for each of the
     original's parameters. By default about 0.1, except for ternary, binary and pattern."""
@@ -261,12 +267,14 @@ class CompressSettings:
     """The same seed gives the same file."""
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default, a GPU when there is one."""
+    workers: int | None = None
+    """Share the work among this many processes on this machine, each with a GPU if it has any."""
 
     def __post_init__(self) -> None:
+        _check_numbers(self, "workers")
         check_choice("quantizer", self.quantize, get_args(Quantizer))
         if self.agent is not None:
             check_choice("agent", self.agent, get_args(SparsityAgent))
-        check_seed(self.seed)
         if self.epochs is not None and not 0 <= self.epochs < math.inf:
             raise AmcError(f"epochs must be 0 or more, not {self.epochs}")
         if self.size is not None and self.params is not None:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from amc.envs.problem import Allocation, Policy
+from amc.envs.problem import Policy, Problem
 
 
-def cuts(problem: Allocation) -> tuple[Policy, NDArray[np.float64]]:
+def cuts(problem: Problem) -> tuple[Policy, NDArray[np.float64]]:
     """Cut greedily by estimated error per unit of cost, from the whole model down to the floor.
 
     Returns the policy after each cut, and the *price* of reaching it: the highest such rate so far.
@@ -18,7 +18,7 @@ def cuts(problem: Allocation) -> tuple[Policy, NDArray[np.float64]]:
     return np.array(policies), np.maximum.accumulate(rates)
 
 
-def spend(problem: Allocation, policy: Policy) -> Policy:
+def spend(problem: Problem, policy: Policy) -> Policy:
     """Give unspent budget back, step by step, to the decision that gains most for its cost."""
     while True:
         candidates, rates, costs = _moves(problem, policy, +1)
@@ -28,13 +28,13 @@ def spend(problem: Allocation, policy: Policy) -> Policy:
         policy = candidates[np.nanargmax(rates)]
 
 
-def first_within(problem: Allocation, policies: Policy) -> int:
+def first_within(problem: Problem, policies: Policy) -> int:
     """The first of ever cheaper `policies` that meets the budget, or else the last."""
     found = bisect_left(policies, True, key=lambda row: bool(problem.cost(row) <= problem.budget))
     return min(found, len(policies) - 1)
 
 
-def sensitivity(problem: Allocation, start: Policy | None = None) -> Policy:
+def sensitivity(problem: Problem, start: Policy | None = None) -> Policy:
     """Cut the whole model, or `start`, wherever it should hurt least, until the budget is met."""
     for policy, _ in _cutting(problem, problem.full if start is None else start):
         if problem.cost(policy) <= problem.budget:
@@ -42,7 +42,7 @@ def sensitivity(problem: Allocation, start: Policy | None = None) -> Policy:
     return spend(problem, policy)
 
 
-def uniform(problem: Allocation) -> Policy:
+def uniform(problem: Problem) -> Policy:
     """Keep the same fraction everywhere, as nearly as the legal widths allow."""
     fractions = np.linspace(1, 0, 1001)
     policies = np.stack([nearest(d.widths, fractions) for d in problem.decisions], 1)
@@ -68,7 +68,7 @@ def lower_hull(costs: NDArray[np.int64], losses: NDArray[np.float64]) -> NDArray
     return np.interp(costs, costs[hull], losses[hull])
 
 
-def _cutting(problem: Allocation, policy: Policy) -> Iterator[tuple[Policy, float]]:
+def _cutting(problem: Problem, policy: Policy) -> Iterator[tuple[Policy, float]]:
     yield policy, 0.0
     while True:
         candidates, rates, _ = _moves(problem, policy, -1)
@@ -80,7 +80,7 @@ def _cutting(problem: Allocation, policy: Policy) -> Iterator[tuple[Policy, floa
 
 
 def _moves(
-    problem: Allocation, policy: Policy, step: int
+    problem: Problem, policy: Policy, step: int
 ) -> tuple[Policy, NDArray[np.float64], NDArray[np.int64]]:
     """Each decision moved by one legal width: the policies, their change of error per unit of
     cost (NaN where there is no such width), and their costs."""

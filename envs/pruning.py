@@ -1,10 +1,7 @@
 """The Gymnasium environment."""
 
-import inspect
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, fields
-from difflib import get_close_matches
+from dataclasses import asdict
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -14,8 +11,6 @@ from numpy.typing import NDArray
 
 from amc.envs.allocation import first_within, nearest, spend
 from amc.envs.problem import Problem
-from amc.errors import AmcError
-from amc.settings import Settings
 
 Observation: TypeAlias = NDArray[np.float32]
 Action: TypeAlias = NDArray[np.float32]
@@ -61,24 +56,12 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
 
     ## Arguments
 
-    Those of `amc.prune` that describe the model, data, budget and reward. `model` may also be a
-    `Problem`. The env draws nothing, so any `render_mode` is taken as None: stable-baselines3's
-    `make_vec_env` asks every env for "rgb_array".
+    `gymnasium.make` takes those of `amc.prune` that describe the model, data, budget and reward,
+    and makes a `Problem` of them.
     """
 
-    def __init__(
-        self, model: Any, data: Any = None, *, render_mode: str | None = None, **options: Any
-    ) -> None:
-        if not isinstance(model, Problem):
-            from amc.workflows.problems import prepare_for_env
-
-            known = {*inspect.signature(prepare_for_env).parameters}
-            known |= {field.name for field in fields(Settings)}
-            _refuse_unknown(options, known - {"options", "recover"})
-            model = prepare_for_env(model, data, **options)
-        elif options:
-            raise AmcError(f"a Problem is already prepared, so it takes no {next(iter(options))}")
-        self.problem: Problem = model
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
         self.observation_space = spaces.Box(0, 1, (11,), np.float32)
         self.action_space = spaces.Box(0, 1, (1,), np.float32)
 
@@ -133,12 +116,3 @@ class ChannelPruningEnv(gymnasium.Env[Observation, Action]):
         observation[8] = 1 - self.problem.cost(self.policy) / self._original
         observation[10] = applied
         return observation.clip(0, 1)
-
-
-def _refuse_unknown(names: Iterable[str], known: set[str]) -> None:
-    """Not with a TypeError, to which Gymnasium would add the whole model and the data."""
-    for name in names:
-        if name not in known:
-            close = get_close_matches(name, known, 1, 0.75)
-            advice = f"; did you mean {close[0]}?" if close else ""
-            raise AmcError(f"the env has no option {name!r}{advice}")

@@ -1,7 +1,9 @@
 """From an episode's error and costs to its reward."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+Reward = Callable[[float, Mapping[str, int]], float]
 
 LATENCY_EXPONENT = -0.07
 """MnasNet's: twice the latency is worth 5% of the accuracy."""

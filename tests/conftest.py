@@ -13,9 +13,7 @@ from support.project import NET
 from amc.cli import main
 from amc.envs.adapters import resolve
 from amc.graph.flops import count_params
-from amc.workflows import latency as speed
-from amc.workflows import pacing
-from amc.workflows import prune as pipeline
+from amc.workflows import effort, latency
 from amc.workflows.effort import make_plan
 
 
@@ -30,11 +28,11 @@ def cache(tmp_path_factory, monkeypatch):
 def a_nanosecond_a_parameter():
     """Really timing each run would take seconds, most of them to convert its models to ONNX."""
 
-    def time_together(runtime, forward, models, progress, as_exported):
+    def time_together(runtime, forward, models, progress):
         return {name: count_params(model) / 1e9 for name, (model, _) in models.items()}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speed, "time_together", time_together)
+        patch.setattr(latency, "time_together", time_together)
         yield
 
 
@@ -64,12 +62,11 @@ def tiny_net(tiny_images):
 def short_plans(monkeypatch):
     """Twelve steps of recovery, and few synthetic images."""
 
-    def plan(graph, samples, *args):
-        found = make_plan(graph, samples or range(64), *args)
+    def plan(original, samples, *args):
+        found = make_plan(original, samples or range(64), *args)
         return replace(found, recovery_steps=12, synthetic=0 if samples else 64)
 
-    for module in (pacing, pipeline):
-        monkeypatch.setattr(module, "make_plan", plan)
+    monkeypatch.setattr(effort, "make_plan", plan)
     torch.manual_seed(0)
 
 

@@ -18,12 +18,10 @@ FILES = sorted(
     for file in (ROOT / folder).rglob("*.py")
     if file == file.resolve()
 )
-# A module may import its own entry and later ones. A file that is listed is apart from its folder.
+# A module may import its own entry and later ones.
 ORDER = """
-    __main__ train cli __init__ pipeline finetuning compressing runs inspection phases agents envs
-    result measure cluster compression latency training artifacts task data.synthetic
-    pruning data.splits data.reading plan cost graph cost.count runtime data
-    compression.settings settings limits wording shell tables summary progress blame copying quiet errors
+    __main__ train cli __init__ workflows result report search agents compression training pruning
+    envs cost exporting storage model graph data settings parallel progress errors
 """.split()  # noqa: SIM905
 LEARNING_LIBRARIES = {"gymnasium", "stable_baselines3"}
 
@@ -35,18 +33,17 @@ def parts(file):
 
 def depth(names):
     """Of a dotted name within amc. A module that `ORDER` lacks fails here."""
-    file = ".".join(names[1:3])
-    return ORDER.index(file if file in ORDER else names[1])
+    return ORDER.index(names[1])
 
 
 def imports(node):
-    """Dotted names imported when the module runs; annotations do not count."""
+    """Every dotted name that is imported, within functions and for annotations too."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         assert node.level == 0, "imports are absolute"
         yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+    else:
         for child in ast.iter_child_nodes(node):
             yield from imports(child)
 
@@ -59,7 +56,11 @@ def test_imports_run_one_way():
             top, *_ = names = name.split(".")
             if (
                 (top == "amc" and depth(names) < own)
-                or (top == "amc" and ORDER[own] == "agents" and depth(names) != own)
+                or (
+                    top == "amc"
+                    and ORDER[own] == "agents"
+                    and names[1] not in ("agents", "parallel")
+                )
                 or (top in LEARNING_LIBRARIES and own > ORDER.index("envs"))
                 or top in ("envs", "agents")
             ):
@@ -83,7 +84,9 @@ assert "torch" not in sys.modules and "amc/ChannelPruning-v0" in gymnasium.regis
     assert "--flops" in done.stdout and "None" not in done.stdout
 
 
-@pytest.mark.parametrize("start", ["import amc", "runpy.run_path('amc/latency/time_probes.py')"])
+@pytest.mark.parametrize(
+    "start", ["import amc", "runpy.run_path('amc/cost/latency/time_probes.py')"]
+)
 def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(start):
     code = f"""
 import os, runpy, sys

@@ -3,34 +3,42 @@
 import os
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from amc import parallel
+from amc.cli.advice import command_of, own_model, typed
 from amc.cli.arguments import Command, Compress, Eval, Export, Finetune, Inspect, Probes, Train
 from amc.cli.bars import Bars
-from amc.cli.compress import compress_command
-from amc.cli.jobs import command_of, own_model, typed
-from amc.cli.tables import exit_status, print_curve, print_figures, print_inspection, print_summary
+from amc.cli.tables import print_curve, print_figures, print_inspection, print_summary
+from amc.compression.packed import SUFFIX
 from amc.cost.latency import Runtime
-from amc.errors import command_line
+from amc.errors import AmcError, command_line
 from amc.model.device import pick_device
-from amc.parallel import joined
 from amc.report import wording
-from amc.result import REPORT
-from amc.storage.files import check_writable
-from amc.storage.run import Job
-from amc.workflows.finetune import tune
+from amc.result import REPORT, Result, check_new_file
+from amc.storage.files import DEFAULT_PARENT, check_writable, free_path
+from amc.workflows.evaluate import evaluate
 from amc.workflows.inspect import architecture, inspect, probes
-from amc.workflows.saved import evaluate, export
+from amc.workflows.request import Request
+
+SHORTFALL = 3
+"""The exit status of a model that was saved, but misses what was asked."""
 
 
-def execute(command: Command) -> int:
-    """Run a command that makes no run, and return its exit status."""
-    console = _console()
+def execute(command: Command, request: Request[Any] | None) -> int:
+    """Run a command, and return its exit status."""
+    os.environ.pop("MPLBACKEND", None)  # a notebook's may not be installed, and none is needed
+    # Names and paths are the user's text, in which brackets and colons mean nothing.
+    quiet = bool(request and request.launched and parallel.launched_rank())
+    console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
     match command:
-        case Compress():
-            return compress_command(command, console)
+        case Train() | Finetune() if request:
+            return _train(command, request, console)
+        case Compress() if request:
+            return _compress(command, request, console)
         case Inspect():
             _inspect(command, console)
         case Probes():
@@ -42,53 +50,74 @@ def execute(command: Command) -> int:
     return 0
 
 
-def work(args: Train | Finetune, job: Job[Any]) -> int:
-    """The commands that make a run."""
-    console = _console(quiet=not job.leader)
+def _train(args: Train | Finetune, request: Request[Any], console: Console) -> int:
+    # The other commands need not wait for stable-baselines3.
+    from amc.workflows.finetune import finetune_run
+    from amc.workflows.prune import prune_model
+
     with Bars(console) as progress:
-        if isinstance(args, Train):
-            # The other commands need not wait for stable-baselines3.
-            from amc.workflows.prune import run_job
-
-            results = run_job(job, progress, default_folder=True)
-        else:
-            with joined() as team:
-                results = list(filter(None, [tune(job, team, progress, default_folder=True)]))
-    if not results:
-        return 0
-    savers = {r.label: partial(r.save, command=command_of(args, job)) for r in results}
-    paths = job.publish(savers, results[0].adapter.name)
-
-    model = ", model=<your unpruned model>" if own_model(job) else ""
+        verb: Any = prune_model if isinstance(args, Train) else finetune_run
+        if (results := request.perform(verb, progress)) is None:
+            return 0
+    savers = {r.label: partial(r.save, command=command_of(args, request)) for r in results}
+    paths = request.run.publish(savers, results[0].adapter.name)
     for result, saved in zip(results, paths, strict=True):
         print_summary(console, result.summary)
-        console.print(f"\nSaved. In Python: amc.load({str(saved)!r}{model})", soft_wrap=True)
+        _print_saved(console, saved, request)
         if (saved / REPORT).exists():
             console.print(f"Report: {saved / REPORT}", soft_wrap=True)
     if results[1:]:
         print_curve(console, {result.label: result.summary for result in results})
-
-    data, test, weights = (job.inputs[name] for name in ("data", "test_data", "weights"))
-    words = ["--data", str(data)] if data and result.adapter.preprocessing is None else []
     sound = [path for r, path in zip(results, paths, strict=True) if not r.summary.shortfall]
-    for saved in sound[-1:]:
-        ship = typed("export", str(saved), *own_model(job), *words)
-        console.print(f"Ship: {ship}", soft_wrap=True)
-    test = test if result.summary.measured_on == "test" else None
-    own_test = not test and result.summary.measured_on == "test"
-    needs_data = not own_test and (test or data or "synthetic" in result.summary.counts)
-    first = "" if own_test or needs_data else "give the adapter a test_data(), then "
+    _print_next(console, results[-1], (sound or paths)[-1], request, ships=bool(sound))
+    return SHORTFALL * (len(sound) < len(results))
+
+
+def _print_saved(console: Console, path: Path, request: Request[Any]) -> None:
+    model = ", model=<your unpruned model>" if own_model(request) else ""
+    console.print(f"\nSaved. In Python: amc.load({str(path)!r}{model})", soft_wrap=True)
+
+
+def _print_next(
+    console: Console, result: Result, saved: Path, request: Request[Any], ships: bool
+) -> None:
+    inputs, own, tested = request.inputs, own_model(request), result.summary.measured_on == "test"
+    if ships:
+        words = (
+            ["--data", str(inputs.data)] if inputs.data and not result.adapter.preprocessing else []
+        )
+        console.print(f"Ship: {typed('export', str(saved), *own, *words)}", soft_wrap=True)
+    test = inputs.test_data if tested else None
+    needs_data = test or (not tested and (inputs.data or "synthetic" in result.summary.counts))
+    first = "" if tested or needs_data else "give the adapter a test_data(), then "
     words = ["--data", str(test or "path/to/test-images")] if needs_data else []
-    words += [*own_model(job), *(["--weights", str(weights)] if weights else [])]
+    words += [*own, *(["--weights", str(inputs.weights)] if inputs.weights else [])]
     console.print(f"Next: {first}{typed('eval', str(saved), *words)}", soft_wrap=True)
-    return exit_status(result.summary for result in results)
 
 
-def _console(quiet: bool = False) -> Console:
-    # A notebook's backend may not be installed here, and the report needs none.
-    os.environ.pop("MPLBACKEND", None)
-    # Names and paths are the user's text, in which brackets and colons mean nothing.
-    return Console(markup=False, emoji=False, highlight=False, quiet=quiet)
+def _compress(args: Compress, request: Request[Any], console: Console) -> int:
+    if not (args.run or args.model):
+        raise AmcError("name a run to compress, or give --model")
+    out = args.out and args.out.expanduser()
+    check_new_file(out or free_path(DEFAULT_PARENT / "model", SUFFIX))
+    from amc.workflows.compress import compress_model
+
+    with Bars(console) as progress:
+        if (result := request.perform(compress_model, progress)) is None:
+            return 0
+    # Should `out` have been taken in the meantime, a numbered name saves the work.
+    path = result.save(out and free_path(out.with_suffix(""), SUFFIX))
+    print_summary(console, result.summary)
+    kept, weights = map(sum, zip(*result.summary.widths.values(), strict=True))
+    console.print(
+        f"File: {result.size:,} bytes, {result.original_bytes / result.size:.1f}× smaller than "
+        f"the {result.original_bytes:,} of the unpruned float32 parameters.\n"
+        f"Nonzero weights: {kept:,} of {weights:,} ({kept / weights:.2%}).\n"
+        "This shrinks the file, not the run time: the model is unpacked to dense float32 weights. "
+        "amc train makes a model faster."
+    )
+    _print_saved(console, path, request)
+    return SHORTFALL * bool(result.summary.shortfall)
 
 
 def _inspect(args: Inspect, console: Console) -> None:
@@ -111,6 +140,8 @@ def _probes(args: Probes, console: Console) -> None:
 
 
 def _export(args: Export, console: Console) -> None:
+    from amc.workflows.export import export  # ONNX takes a second or two to import
+
     options = asdict(args)
     with Bars(console) as progress:
         written = export(options.pop("run"), **options, progress=progress)

@@ -1,23 +1,25 @@
 """What the commands print when they finish. Everything fits 80 columns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from amc.cost.units import count, milliseconds
+from amc.model.resolution import pixels
 from amc.report import wording
-from amc.report.summary import Figures, Summary
-from amc.report.wording import count, percent, quality_name, quality_value
+from amc.report.summary import Metrics, Summary
+from amc.report.wording import percent, quality_name, quality_value
 from amc.workflows.inspect import Inspection
 
 
 def print_figures(
-    console: Console, models: dict[str, Figures], metric: str, quality: str | None
+    console: Console, models: dict[str, Metrics], metric: str, quality: str | None
 ) -> None:
     """A row for each model, and a column for each figure up to `quality`, the best to be shown."""
     rows = list(models.values())
-    columns: dict[str, Callable[[Figures], str]] = {}
+    columns: dict[str, Callable[[Metrics], str]] = {}
     if quality == "score":
         columns[metric] = lambda row: percent(row.score)
     elif quality == "agreement":
@@ -40,10 +42,10 @@ def print_figures(
     if "agreement" in columns:
         console.print(wording.AGREEMENT)
     if alone := models.get("resolution"):
-        size = wording.size(alone.resolution)
+        size = pixels(alone.resolution)
         console.print(f"Resolution is the original, unpruned, on inputs of {size} (--resolution).")
     if rows[-1].resolution:
-        console.print(f"The model takes inputs of {wording.size(rows[-1].resolution)}.")
+        console.print(f"The model takes inputs of {pixels(rows[-1].resolution)}.")
 
 
 def print_summary(console: Console, summary: Summary) -> None:
@@ -54,7 +56,7 @@ def print_summary(console: Console, summary: Summary) -> None:
     print_figures(console, models, summary.metric, wording.shown_quality(summary))
     final, original = summary.final, summary.models["original"]
     if final.latency:
-        times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
+        times = " to ".join(milliseconds(each.latency) for each in (original, final))
         speed_up = wording.speed_up(final, original)
         console.print(f"Speed-up: {speed_up}, from {times} ({summary.runtime}).")
     if summary.drop:
@@ -65,11 +67,6 @@ def print_summary(console: Console, summary: Summary) -> None:
         console.print(
             f"Layers whose outputs could not be pruned: {len(summary.frozen)} (see amc inspect)."
         )
-
-
-def exit_status(summaries: Iterable[Summary]) -> int:
-    """3 if a model was saved, but misses what was asked."""
-    return 3 * any(summary.shortfall for summary in summaries)
 
 
 def print_curve(console: Console, summaries: dict[str, Summary]) -> None:
@@ -107,7 +104,7 @@ def print_inspection(console: Console, inspection: Inspection) -> None:
     floors = {"params": inspection.params_floor, "flops": inspection.floor}
     if latency := inspection.latency:
         floors = {"latency": latency.floor} | floors
-        console.print(f"{wording.milliseconds(latency.seconds)} ({inspection.runtime}).")
+        console.print(f"{milliseconds(latency.seconds)} ({inspection.runtime}).")
     else:
         console.print(f"Not timed: {inspection.untimed}")
     if budgets := [f"--{kind} {floor:g}" for kind, floor in floors.items() if floor < 1]:

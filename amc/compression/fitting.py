@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from amc.compression.layers import LayerWeights
-from amc.compression.sparsity import Sparsifier
-from amc.compression.surgery import Held
+from amc.compression.sparsity import WeightSparsity
+from amc.compression.surgery import LatentWeights
 from amc.compression.target import Target
 from amc.graph.copying import clone
 
@@ -23,21 +23,21 @@ SPACINGS = np.geomspace(0.1, 6.4, 25).tolist()
 
 
 def starting_counts(
-    sparsifier: Sparsifier, target: Target, counts: Sequence[int], gradual: bool
+    sparsity: WeightSparsity, target: Target, counts: Sequence[int], gradual: bool
 ) -> list[int]:
     """What to prune to at once. A `gradual` surgery starts halfway there, in the logarithm."""
     if gradual:
-        pairs = zip(sparsifier.layers, counts, strict=True)
+        pairs = zip(sparsity.layers, counts, strict=True)
         return [math.isqrt(kept * x.count) for x, kept in pairs]
     if target.quantize == "codebook" and not target.surgery:
-        return _fit_counts(sparsifier, target, counts)
+        return _fit_counts(sparsity, target, counts)
     return list(counts)
 
 
-def _fit_counts(sparsifier: Sparsifier, target: Target, counts: Sequence[int]) -> list[int]:
+def _fit_counts(sparsity: WeightSparsity, target: Target, counts: Sequence[int]) -> list[int]:
     """Move every layer's odds of keeping a weight by one factor, until the file is just right."""
     assert target.budget is not None
-    layers = sparsifier.layers
+    layers = sparsity.layers
     tried: dict[float, int] = {}
 
     def shifted(shift: float) -> list[int]:
@@ -53,7 +53,7 @@ def _fit_counts(sparsifier: Sparsifier, target: Target, counts: Sequence[int]) -
 
     shift, aim, slope = 0.0, CLOSE / 2 * target.budget, 1.0
     for _ in range(TRIES):
-        excess = target.excess(sparsifier.build(shifted(shift)))
+        excess = target.excess(sparsity.apply(shifted(shift)))
         if tried:  # a secant, in real bytes for each estimated one
             last, before = list(tried.items())[-1]
             slope = (excess - before) / (estimate(shift) - estimate(last) or 1)
@@ -66,19 +66,20 @@ def _fit_counts(sparsifier: Sparsifier, target: Target, counts: Sequence[int]) -
 
 
 @torch.no_grad()
-def fit_spacing(model: nn.Module, target: Target) -> list[Held]:
+def fit_spacing(model: nn.Module, target: Target) -> list[LatentWeights]:
     """For a model that surgery has pruned: the finest codebooks that fit."""
     layers, trial = target.layers(model), clone(model)
     counts = [max(int(x.weight.count_nonzero()), 1) for x in layers]
 
-    def held(spacing: float) -> list[Held]:
+    def latents(spacing: float) -> list[LatentWeights]:
         return [
-            Held(x, x.weight, x.rounding(k, spacing)) for x, k in zip(layers, counts, strict=True)
+            LatentWeights(x, x.weight, x.rounding(k, spacing))
+            for x, k in zip(layers, counts, strict=True)
         ]
 
     def fits(spacing: float) -> bool:
-        for x in held(spacing):
+        for x in latents(spacing):
             trial.get_parameter(x.layer.weight).copy_(x.weight())
         return target.excess(trial) <= 0
 
-    return held(SPACINGS[bisect_left(SPACINGS, True, hi=len(SPACINGS) - 1, key=fits)])
+    return latents(SPACINGS[bisect_left(SPACINGS, True, hi=len(SPACINGS) - 1, key=fits)])

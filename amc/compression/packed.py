@@ -19,6 +19,7 @@ from amc.errors import AmcError
 from amc.storage.changes import Changes, compare, first_difference, weights_hash
 from amc.storage.checkpoint import Checkpoint, stored_source
 
+SUFFIX = ".amcz"
 MAGIC = b"AMCZ"
 VERSION = 1
 MAX_BYTES = 2**32 - 1

@@ -1,53 +1,42 @@
 """The two stages of retraining: prune by surgery, then train the quantized weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from torch import nn
 
-from amc.compression.surgery import Held, Surgery
+from amc.compression.surgery import LatentWeights, Surgery
 from amc.compression.target import Target
-from amc.data import Samples
+from amc.data import CHUNK, Samples
 from amc.errors import AmcError
 from amc.graph import Layer
+from amc.model.task import Task
+from amc.model.traced import TracedModel
 from amc.progress import Progress
 from amc.pruning.statistics import Statistics
 from amc.settings import CompressSettings
-from amc.training.distil import Student, Teacher, Weights
-from amc.training.loop import SHALLOW, Recipe, Schedule, Trainer
-from amc.workflows.effort import CHUNK, REFERENCE_WORK, work
-
-if TYPE_CHECKING:
-    from amc.model.traced import Traced
+from amc.training.distil import Student
+from amc.training.loop import Schedule, Trainer, shareable
+from amc.training.recipes import FOLLOW, RELEARN, SHALLOW, Recipe
 
 USUAL_SAMPLES, MAX_EPOCHS = 6500, 30
 """A model that is as slow as MobileNetV2 is shown this many samples."""
 QUANTIZED_SHARES = {"none": 0, "codebook": 0.08}
-"""Of the steps, where surgery comes first."""
+"""Quantized weights get this share of the steps, where surgery comes first."""
 LONG_STEPS, LONG_SAMPLES = 1500, 4096
 PRUNED_BY, FROZEN_FROM = 0.5, 0.85
 """The shares of a stage after which the counts are final, and the masks too."""
 INTERVALS = {"surgery": (4, 32), "retrain": (1, 4)}
 """Steps between revisions, at the start and the end. A quantized weight moves only by revisions."""
 
-FOLLOW = Recipe(rate=3e-3, augmentation="strong", tolerated_rise=math.inf)
-RELEARN = Recipe(
-    rate=1e-2,
-    weights=Weights(distance=0.0, divergence=0.5, features=0.0, labels=0.5),
-    shift=1 / 28,
-    tolerated_rise=math.inf,
-)
 FLOAT_RATE, QUANTIZED_RATE, RELEARNING_RATE = 1.0, 2.0, 4.0
-"""Of latent weights: see `Surgery`."""
+"""These set how fast latent weights move: see `Surgery`."""
 DECAY = 0.1
 
 
 @dataclass(frozen=True)
-class Effort:
+class RetrainingPlan:
     batch: int
     surgery_steps: int
     quantized_steps: int
@@ -58,9 +47,11 @@ class Effort:
     high rate, at which a deep model, or one with frozen batch norms, diverges."""
 
     @classmethod
-    def of(cls, subject: Traced, target: Target, samples: int, epochs: float | None) -> Effort:
+    def of(
+        cls, original: TracedModel, target: Target, samples: int, epochs: float | None
+    ) -> "RetrainingPlan":
         """Counts from the model's cost and the data's size, never from the clock."""
-        layers, speed = subject.graph.layers, REFERENCE_WORK / work(subject.graph)
+        layers, speed = original.graph.layers, original.speed
         usual = min(USUAL_SAMPLES * speed**0.9, MAX_EPOCHS * samples)
         batch = 2 ** int(math.log2(max(min(usual**0.5 / 10, 64), CHUNK)))
         if target.quantize == "codebook" and not target.surgery:  # there is little to make up for
@@ -70,43 +61,50 @@ class Effort:
         last = math.ceil(steps * share)
         gradual = steps - last >= LONG_STEPS
         plain = len(layers) <= SHALLOW and not any(x.norm for x in layers)
-        relearns = gradual and plain and samples >= LONG_SAMPLES and subject.differentiable
-        return cls(batch, steps - last, last, gradual, relearns)
+        relearns = gradual and plain and samples >= LONG_SAMPLES and original.differentiable
+        return cls(shareable(batch), steps - last, last, gradual, relearns)
 
 
 @dataclass(frozen=True, eq=False)
 class Retraining:
-    teacher: Teacher
+    teacher: TracedModel
+    task: Task
     statistics: Mapping[Layer, Statistics]
     samples: Samples
     target: Target
-    effort: Effort
+    plan: RetrainingPlan
     settings: CompressSettings
     progress: Progress
 
-    def prune(self, model: nn.Module, held: Sequence[Held], counts: Sequence[int]) -> nn.Module:
-        """Go from the masks of `held` to these counts of kept weights, fast at first."""
-        student, splice = Student(model, self.teacher), self.settings.splice
-        if self.effort.relearns:
-            surgery = Surgery(student.model, held, {}, splice, RELEARNING_RATE, DECAY)
+    def prune(
+        self, model: nn.Module, latents: Sequence[LatentWeights], counts: Sequence[int]
+    ) -> nn.Module:
+        """Go from the masks of `latents` to these counts of kept weights, fast at first."""
+        student, splice = Student(model, self.teacher, self.task), self.settings.splice
+        if self.plan.relearns:
+            surgery = Surgery(student.model, latents, {}, splice, RELEARNING_RATE, DECAY)
         else:
-            surgery = Surgery(student.model, held, self.statistics, splice, FLOAT_RATE)
-        recipe = RELEARN if self.effort.relearns else FOLLOW
-        self._train(student, surgery, counts, recipe, self.effort.surgery_steps, "surgery")
+            surgery = Surgery(student.model, latents, self.statistics, splice, FLOAT_RATE)
+        recipe = RELEARN if self.plan.relearns else FOLLOW
+        self._train(student, surgery, counts, recipe, self.plan.surgery_steps, "surgery")
         if self.target.quantize == "none":
             self._trim(surgery)
         return student.model.requires_grad_(False)
 
-    def quantize(self, model: nn.Module, held: Sequence[Held]) -> list[nn.Module]:
+    def quantize(self, model: nn.Module, latents: Sequence[LatentWeights]) -> list[nn.Module]:
         """The quantized model before its training, and after it. Both meet the budget."""
-        student, recipe, statistics = Student(model, self.teacher), FOLLOW, self.statistics
-        if self.effort.relearns:
-            recipe, statistics = replace(RELEARN, rate=FOLLOW.rate), {}
-        surgery = Surgery(student.model, held, statistics, self.settings.splice, QUANTIZED_RATE)
+        student, recipe, statistics = (
+            Student(model, self.teacher, self.task),
+            FOLLOW,
+            self.statistics,
+        )
+        if self.plan.relearns:
+            recipe, statistics = replace(RELEARN, learning_rate=FOLLOW.learning_rate), {}
+        surgery = Surgery(student.model, latents, statistics, self.settings.splice, QUANTIZED_RATE)
         self._trim(surgery)
         models = [self.target.finished(student.model)]
-        if steps := self.effort.quantized_steps:
-            counts = [x.kept if self.target.budget else x.latent.numel() for x in held]
+        if steps := self.plan.quantized_steps:
+            counts = [x.kept if self.target.budget else x.latent.numel() for x in latents]
             self._train(student, surgery, counts, recipe, steps, "retrain")
             self._trim(surgery)
             models.append(self.target.finished(student.model))
@@ -121,15 +119,15 @@ class Retraining:
         steps: int,
         phase: str,
     ) -> None:
-        starts = [max(x.kept, most) for x, most in zip(surgery.held, counts, strict=True)]
+        starts = [max(x.kept, most) for x, most in zip(surgery.latents, counts, strict=True)]
         if not steps:
             return surgery.revise(counts)
         (first, last), due = INTERVALS[phase], 0.0
-        recipe = replace(recipe, batch=self.effort.batch)
+        recipe = replace(recipe, batch=self.plan.batch)
         trainer = Trainer(student, surgery, self.samples, recipe, self.settings.seed)
         for done in trainer.run(Schedule(steps), self.progress, phase):
             freezes = done >= FROZEN_FROM and due < math.inf
-            if not all(x.latent.sum().isfinite() for x in surgery.held):
+            if not all(x.latent.sum().isfinite() for x in surgery.latents):
                 raise AmcError("the model's gradients are not finite: --epochs 0 needs none")
             if freezes or trainer.steps >= due:
                 left, pairs = max(1 - done / PRUNED_BY, 0) ** 2, zip(starts, counts, strict=True)
@@ -145,7 +143,7 @@ class Retraining:
             assert target.budget is not None
             boldness *= 2  # a small weight saves less than its share
             share = max(1 - boldness * (excess / (target.budget - target.fixed) + 2e-4), 0.5)
-            counts = [x.kept if x.binary else int(share * x.kept) for x in surgery.held]
-            if counts == [x.kept for x in surgery.held]:
+            counts = [x.kept if x.binary else int(share * x.kept) for x in surgery.latents]
+            if counts == [x.kept for x in surgery.latents]:
                 return
             surgery.revise(counts)

@@ -27,7 +27,7 @@ PULL = 0.5
 STIFF_DIRECTIONS, STIFF_FROM = 32, 5.0
 
 
-class Held:
+class LatentWeights:
     """One layer's latent weights, mask and centroids."""
 
     def __init__(self, x: LayerWeights, latent: Tensor, rounding: Rounding) -> None:
@@ -87,21 +87,21 @@ class Surgery:
     def __init__(
         self,
         model: nn.Module,
-        held: Sequence[Held],
+        latents: Sequence[LatentWeights],
         statistics: Mapping[Layer, Statistics],
         splice: bool,
         latent_rate: float,
         decay: float = 0.0,
     ) -> None:
-        self.model, self.held, self.statistics = model, held, statistics
+        self.model, self.latents, self.statistics = model, latents, statistics
         self.splice, self.latent_rate, self.decay = splice, latent_rate, decay
         self.stiff = {x: _stiff(s) for x, s in statistics.items() if s.H.dim() == 3}
-        self.weights = [model.get_parameter(x.layer.weight).requires_grad_(False) for x in held]
+        self.weights = [model.get_parameter(x.layer.weight).requires_grad_(False) for x in latents]
         self.others = None
         if any(x.requires_grad for x in model.parameters()):
             self.others = WhitenedAdam(model, [], np.ones(1, bool))
         groups = []
-        for x, weight in zip(held, self.weights, strict=True):
+        for x, weight in zip(latents, self.weights, strict=True):
             weight.requires_grad_()
             groups.append({"params": [x.latent], "scale": latent_rate * x.unit})
             if x.centroids is not None:
@@ -111,26 +111,28 @@ class Surgery:
         self._write()
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        for x, weight in zip(self.held, self.weights, strict=True):
+    def step(self, learning_rate: float) -> None:
+        for x, weight in zip(self.latents, self.weights, strict=True):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             gradient, weight.grad = gradient.contiguous(), None
             x.latent.grad = self._damped(x.layer, gradient).contiguous()
             if x.centroids is not None:  # the clipping is BinaryNet's
                 x.centroids.grad = x.pooled(gradient)
-                x.latent.lerp_(weight, PULL * self.latent_rate * rate).clamp_(-x.limit, x.limit)
+                x.latent.lerp_(weight, PULL * self.latent_rate * learning_rate).clamp_(
+                    -x.limit, x.limit
+                )
             elif self.decay:
-                x.latent *= 1 - rate * self.decay
+                x.latent *= 1 - learning_rate * self.decay
         for group in self.adam.param_groups:
-            group["lr"] = rate * group["scale"]
+            group["lr"] = learning_rate * group["scale"]
         self.adam.step()
         self.adam.zero_grad()
         if self.others:
-            self.others.step(rate)
+            self.others.step(learning_rate)
         self._write()
 
     def revise(self, counts: Sequence[int]) -> None:
-        for x, most in zip(self.held, counts, strict=True):
+        for x, most in zip(self.latents, counts, strict=True):
             x.revise(most, self.splice)
         self._write()
 
@@ -143,12 +145,17 @@ class Surgery:
 
     @torch.no_grad()
     def _write(self) -> None:
-        for x, weight in zip(self.held, self.weights, strict=True):
+        for x, weight in zip(self.latents, self.weights, strict=True):
             layer, new = x.layer, x.weight()
             if layer in self.statistics:
                 add_to_output(self.model, layer, mean_output(self.statistics[layer], weight - new))
             weight.copy_(new)
-            if self.decay and layer.bias and layer.kind != "transposed" and x is not self.held[-1]:
+            if (
+                self.decay
+                and layer.bias
+                and layer.kind != "transposed"
+                and x is not self.latents[-1]
+            ):
                 # A hidden unit that has lost all its weights is a constant: its bias goes too.
                 self.model.get_parameter(layer.bias).mul_(new.flatten(1).any(1)).add_(0.0)
 

@@ -1,7 +1,7 @@
 """What a run must meet: which layers it works on, what the rest costs, and the budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 import torch
@@ -11,10 +11,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from amc.compression.layers import RECORD_BYTES, Form, LayerWeights
 from amc.compression.packed import packed_bytes
 from amc.compression.rounding import to_eight_bits, to_half
-from amc.compression.source import Source
 from amc.errors import AmcError
 from amc.graph import Layer
 from amc.graph.copying import clone
+from amc.model.traced import TracedModel
 from amc.settings import SIGNS, CompressSettings
 
 FORMS: dict[str, Form] = {"none": "float", "codebook": "codebook", "ternary": "ternary"}
@@ -33,10 +33,16 @@ class Target:
     """Raises `AmcError` if the budget is out of reach."""
 
     def __init__(
-        self, source: Source, model: nn.Module, layers: Sequence[Layer], settings: CompressSettings
+        self,
+        original: TracedModel,
+        leave_alone: Sequence[str],
+        pack: Callable[[nn.Module], bytes],
+        original_bytes: int,
+        settings: CompressSettings,
     ) -> None:
+        model, layers = original.module, original.graph.layers
         self.quantize, self.in_bytes = settings.quantize, settings.params is None
-        self.chosen = _choose(layers, source.adapter.leave_alone, settings.quantize)
+        self.chosen = _choose(layers, leave_alone, settings.quantize)
         self._counts = {x.weight: model.get_parameter(x.weight).numel() for x in layers}
         self.weights = sum(self._counts.values())
         """How many there are in convolutions and linear layers."""
@@ -44,11 +50,11 @@ class Target:
         signs = self.finished(model)  # quick to pack
         for x in self.chosen:
             signs.get_parameter(x.weight).gt_(0)
-        self._header = len(source.pack(signs)) - self._tensor_bytes(signs)
+        self._header = len(pack(signs)) - self._tensor_bytes(signs)
         rest = self._header + sum(map(self._most_bytes, self._others(model)))
         self.fixed = rest if self.in_bytes else self.weights - worked_on
         """What is not in the chosen layers costs at most this."""
-        whole = source.original_bytes if self.in_bytes else self.weights
+        whole = original_bytes if self.in_bytes else self.weights
         self.budget = settings.limit.of(whole) if settings.limit else None
         if self.budget is None and self.quantize not in SIGNS:
             self.budget = max(int(USUAL_SIZE * whole), self.fixed + int(LEAST_BITS * worked_on / 8))

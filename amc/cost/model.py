@@ -26,6 +26,10 @@ class Cost(Protocol):
         ...
 
 
+Costs = Mapping[str, Cost]
+"""A function for each kind of cost."""
+
+
 @dataclass(frozen=True)
 class Span:
     """The cost with every group at its narrowest, and with none pruned."""
@@ -80,14 +84,14 @@ class Polynomial:
 
 
 class FlopsCost(Polynomial):
-    """Multiply-accumulates a sample, as `amc.graph.flops.count_flops` would count them."""
+    """Multiply-accumulates a sample, as `count_flops` would count them."""
 
     def __init__(self, graph: ChannelGraph) -> None:
         super().__init__(graph, graph.terms)
 
 
 class ParamsCost(Polynomial):
-    """The parameters of `model`, as `amc.graph.flops.count_params` would count them."""
+    """The parameters of `model`, as `count_params` would count them."""
 
     def __init__(self, graph: ChannelGraph, model: nn.Module) -> None:
         terms = [Term(p.numel(), graph.dims_of(name)) for name, p in model.named_parameters()]
@@ -102,7 +106,7 @@ class Joint:
 
     LIMIT = 10**9
 
-    def __init__(self, costs: Mapping[str, Cost], limits: Limits) -> None:
+    def __init__(self, costs: Costs, limits: Limits) -> None:
         self._parts = [(costs[kind], limit) for kind, limit in limits.items()]
         shares = np.max([cost.touched / limit for cost, limit in self._parts], 0)
         self.touched = (shares * self.LIMIT).astype(np.int64)
@@ -113,7 +117,7 @@ class Joint:
         return np.ceil(total * self.LIMIT).astype(np.int64)
 
 
-def as_one(costs: Mapping[str, Cost], limits: Limits) -> tuple[Cost, int]:
+def as_one(costs: Costs, limits: Limits) -> tuple[Cost, int]:
     """One cost and one limit that stand for all of `limits`."""
     if len(limits) > 1:
         return Joint(costs, limits), Joint.LIMIT

@@ -1,6 +1,6 @@
 """Samples from tensors, datasets, loaders, image folders and arrays."""
 
 from amc.data.batches import Batch, Forward
-from amc.data.samples import MIN_SAMPLES, Samples
+from amc.data.samples import CHUNK, MIN_SAMPLES, Samples
 
-__all__ = ["MIN_SAMPLES", "Batch", "Forward", "Samples"]
+__all__ = ["CHUNK", "MIN_SAMPLES", "Batch", "Forward", "Samples"]

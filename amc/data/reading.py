@@ -5,10 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from amc.data.batches import Batch
-from amc.data.samples import Samples
+from amc.data.samples import CHUNK, Samples
 from amc.errors import AmcError
 from amc.progress import Progress
-from amc.workflows.effort import CHUNK
 
 MAX_FAILURES = 20
 """Batches in a row. Then the data has gone, and the run stops while it can still be resumed."""

@@ -15,6 +15,8 @@ from amc.data.skipping import BadImage, Skipped
 from amc.errors import AmcError
 
 MIN_SAMPLES = 64
+CHUNK = 8
+"""The usual number of samples in a batch."""
 
 
 class Samples:

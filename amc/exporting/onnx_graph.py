@@ -1,7 +1,6 @@
 """A model as an ONNX graph, and a batch as that graph's inputs."""
 
 from collections.abc import Iterable
-from io import BytesIO
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -16,15 +15,14 @@ from torch.utils._pytree import tree_unflatten
 from amc.data import Batch, Forward
 from amc.errors import AmcError
 from amc.exporting.program import (
-    as_module,
     exporting,
     named_inputs,
     named_outputs,
     needed_inputs,
-    portable,
     record,
     trace,
 )
+from amc.model.device import portable
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -42,20 +40,6 @@ def to_onnx(model: nn.Module, forward: Forward, batch: Batch, dynamic: bool = Fa
     names = needed_inputs(model, forward, batch) if dynamic else list(named_inputs(batch))
     program = trace(model, forward, batch, names if dynamic else ())
     return convert(program, names, dynamic).SerializeToString()
-
-
-def sketch_onnx(model: nn.Module, forward: Forward, batch: Batch) -> bytes:
-    """Like `to_onnx`, by PyTorch's older exporter: several times as quick, but only for timing.
-
-    It covers fewer models, and is deprecated, so a caller must be ready to do without.
-    """
-    (module, inputs), file = as_module(portable(model), forward, batch), BytesIO()
-    # The exporter turns on a log that prints the whole graph if it fails, whatever `verbose` is.
-    module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
-    with exporting("the model to ONNX"), torch.no_grad():
-        names = list(named_inputs(batch))
-        torch.onnx.export(module, tuple(inputs), file, input_names=names, dynamo=False)  # type: ignore[arg-type]
-    return file.getvalue()
 
 
 def convert(program: ExportedProgram, names: list[str], dynamic: bool) -> "ModelProto":

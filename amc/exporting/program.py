@@ -12,16 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map, tr
 
 from amc.data import Batch, Forward
 from amc.errors import AmcError, first_line
-from amc.graph.copying import clone, move
 from amc.graph.quiet import quietly
-from amc.model.device import set_format
-
-
-def portable(model: nn.Module) -> nn.Module:
-    """A copy as it is exported: on the CPU, in float32, in the plain layout and in eval mode."""
-    twin = move(clone(model), "cpu").float().eval().requires_grad_(False)
-    set_format(twin, torch.contiguous_format)
-    return twin
 
 
 def trace(

@@ -16,7 +16,7 @@ from amc.errors import AmcError
 from amc.exporting.destination import MARK, WEIGHTS_HASH, replacing
 from amc.exporting.formats import FORMATS
 from amc.exporting.formats.base import Exported, Format, Source
-from amc.exporting.program import portable
+from amc.model.device import portable
 from amc.progress import SILENT, Progress
 from amc.storage.changes import weights_hash
 

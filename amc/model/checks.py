@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from amc.data import Samples
 from amc.data.classes import guessing, misnumbered
+from amc.data.splits import Splits
 from amc.errors import AmcError
 from amc.model.evidence import MIN_SAMPLES, Evidence, settle
 from amc.model.kinds import Classes, MultiLabel, Regression
 from amc.model.scales import float_outputs
 from amc.model.task import Task
+from amc.model.traced import TracedModel
 from amc.progress import Progress
 
 MAX_GAIN, MIN_GAIN = 10.0, 0.04
@@ -73,6 +75,26 @@ def settle_and_check(
                 "and that the data has several classes"
             )
     return checked
+
+
+def settle_on_data(
+    task: Task, original: TracedModel, data: Splits, progress: Progress, code: str | None = None
+) -> Task:
+    """Settle the task on the training samples, and check those and the test data.
+
+    `code` names a model that was given without weights, which may have been forgotten.
+    """
+    model, device = original.module, original.device
+    samples = data.training[: len(data.reward) + len(data.calibration)]
+    found = settle_and_check(task, model, samples, device, "data", progress)
+    if code and (found.untrained or (found.one_answer and at_initial_values(model))):
+        raise AmcError(f"{code} gives a model that was never trained: give --weights")
+    on_test = None
+    if data.test is not None:
+        tested = settle_and_check(task, model, data.test, device, "test data", progress)
+        same = type(tested.task.kind) is type(found.task.kind)
+        on_test = tested.task if same or (tested.labelled and not found.labelled) else None
+    return replace(found.task, on_test=on_test, untrained=found.untrained)
 
 
 def never_trained(model: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from amc.data.seeding import seeded
 from amc.errors import AmcError
-from amc.graph.copying import move
+from amc.graph.copying import clone, move
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -71,6 +71,13 @@ def fast(
     return model
 
 
+def portable(model: nn.Module) -> nn.Module:
+    """A copy on the CPU, in float32, in eval mode, and in the layout that every operator takes."""
+    twin = move(clone(model), "cpu").float().eval().requires_grad_(False)
+    set_format(twin, torch.contiguous_format)
+    return twin
+
+
 def release_memory() -> None:
     """Return the blocks that a run has freed. Large weights cannot reuse them, so they add up."""
     if platform.libc_ver()[0] == "glibc":
@@ -91,9 +98,10 @@ def restore_like(model: nn.Module, original: nn.Module) -> nn.Module:
         like = theirs.get(name, tensor)
         tensor.data = tensor.data.to(like.device).clone(memory_format=torch.contiguous_format)
         tensor.requires_grad_(like.requires_grad).grad = None
-    for module, before in zip(model.modules(), original.modules(), strict=True):
+    states = {path: vars(module) for path, module in original.named_modules()}
+    for path, module in model.named_modules():
         for name, value in vars(module).items():
-            if torch.is_tensor(value) and torch.is_tensor(was := vars(before).get(name)):
+            if torch.is_tensor(value) and torch.is_tensor(was := states.get(path, {}).get(name)):
                 vars(module)[name] = value.to(was.device)
     return model.eval()
 

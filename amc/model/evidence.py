@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from amc.data import Batch, Samples
 from amc.data.classes import guessing
+from amc.data.samples import CHUNK
 from amc.errors import users_code
 from amc.model.kinds import (
     Classes,
@@ -25,7 +26,6 @@ from amc.model.kinds import (
 )
 from amc.model.scales import Scale, float_outputs, scales_of
 from amc.model.task import Task, is_table, joined
-from amc.workflows.effort import CHUNK
 
 MAX_SAMPLES, MIN_SAMPLES, ENOUGH_VALUES = 128, 32, 2**15
 """Wide outputs show what they are on fewer samples, and maps on one batch."""

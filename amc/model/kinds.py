@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amc.model.distance import Pool, alone, distance
+from amc.model.distance import distance
 from amc.model.scales import Scale, float_outputs
 
 Link = Callable[[Any], Any]
@@ -57,8 +57,8 @@ class Outputs:
         """The float outputs, in units in which all columns matter alike."""
         return [x if s is None else s.standardise(x) for x, s in self._with_scales(outputs)]
 
-    def distance(self, outputs: Any, reference: Any, pool: Pool = alone) -> Tensor:
-        return distance(self.standardised(outputs), self.standardised(reference), pool)
+    def distance(self, outputs: Any, reference: Any, shared: bool = False) -> Tensor:
+        return distance(self.standardised(outputs), self.standardised(reference), shared)
 
     def divergence(self, outputs: Any, reference: Any) -> Tensor:
         """For each sample: 0 if its outputs are the reference, and about 1 if they are the mean."""
@@ -132,9 +132,9 @@ class Classes(Outputs):
     def standardised(self, outputs: Any) -> list[Tensor]:
         return [self.table(outputs)]
 
-    def distance(self, outputs: Any, reference: Any, pool: Pool = alone) -> Tensor:
+    def distance(self, outputs: Any, reference: Any, shared: bool = False) -> Tensor:
         a, b = (x - x.mean(1, keepdim=True) for x in map(self.table, (outputs, reference)))
-        return distance(a, b, pool)  # Softmax ignores a sample's mean logit.
+        return distance(a, b, shared)  # Softmax ignores a sample's mean logit.
 
     def divergence(self, outputs: Any, reference: Any) -> Tensor:
         log_q, log_p = (self.table(x).log_softmax(1) for x in (outputs, reference))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from amc.data import Batch, Forward
 from amc.data.batches import targets_of
+from amc.data.resizing import Size, resized
 from amc.model.kinds import Classes, Outputs
 from amc.settings import Error
 
@@ -31,6 +32,10 @@ class Task:
     own_divergence: Callable[[Any, Any], Tensor] | None = None
     own_score: Callable[[Results], float | None] | None = None
     own_metric: str | None = None
+    untrained: bool = False
+    """Whether the model's batch norms have never seen data, and no targets show that it works."""
+    on_test: "Task | None" = None
+    """The task as the test data shows it, whose targets may say more than the run's own data."""
 
     @property
     def metric(self) -> str:
@@ -45,6 +50,12 @@ class Task:
     def error(self) -> Error:
         """What a search lowers by default: whatever the adapter's author chose to judge by."""
         return "metric" if self.own_score else "divergence" if self.own_divergence else "distance"
+
+    def at(self, size: Size | None) -> "Task":
+        """The same task, with each batch's images resized before the model gets them."""
+        if size is None:
+            return self
+        return replace(self, forward=lambda model, batch: self.forward(model, resized(batch, size)))
 
     def standardised(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """`forward`, in units in which all outputs matter alike."""

@@ -1,167 +1,72 @@
-"""The model to be pruned: built, traced and checked before any slow work starts."""
+"""The model to work on, traced and checked before any slow work starts."""
 
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from amc.cost.budgets import Costing
-from amc.cost.latency import Runtime
-from amc.data import MIN_SAMPLES, Samples
+from amc.data import CHUNK, Batch, Samples
 from amc.data.batches import on_device
-from amc.data.splits import Splits
-from amc.envs.adapters import Adapter, Build, task_of
 from amc.errors import AmcError, users_code
 from amc.graph import ChannelGraph, trace
 from amc.graph.bounds import Bounded
-from amc.graph.copying import clone, clone_sharing_parameters, move
+from amc.graph.copying import clone, clone_sharing_parameters
 from amc.graph.transient import find_transient
-from amc.model.checks import at_initial_values, settle_and_check
-from amc.model.device import fast, pick_device, set_format
-from amc.model.task import Task, is_table
+from amc.model.device import fast, portable
+from amc.model.task import Task
 from amc.progress import SILENT, Progress
-from amc.pruning.synthetic import batch_norms
-from amc.settings import Settings
-from amc.storage.journal import NO_JOURNAL, Journal
-from amc.workflows.effort import CHUNK
 
-T = TypeVar("T", bound="Traced")
 SCORE_SAMPLES = 32
+REFERENCE_WORK = 8.2e8
 
 
 @dataclass(frozen=True, eq=False)
-class Traced:
-    adapter: Adapter
-    task: Task
-    original: nn.Module
-    """As the adapter built it. It is never changed or run."""
-    model: nn.Module
-    """The working copy: float32, in eval mode, on `device`."""
-    device: torch.device
+class TracedModel:
+    module: nn.Module
+    """A working copy: float32, in eval mode, on `device`."""
     graph: ChannelGraph
-    differentiable: bool
+    device: torch.device
+    example: Batch
+    """The two samples that it was traced on."""
+    differentiable: bool = True
     """Whether gradients come back from the outputs. In-place decoding, as in YOLO, stops them."""
-    test_task: Task | None = field(default=None, kw_only=True)
-    """For the figures on the test data, whose targets may say more than the run's own data."""
-    untrained: bool = field(default=False, kw_only=True)
+
+    @property
+    def speed(self) -> float:
+        """About how many times as fast as MobileNetV2 it is. Moving activations takes time too."""
+        layers = self.graph.layers
+        activations = sum(len(x.outputs) * math.prod(x.size) / x.stride**2 for x in layers)
+        return REFERENCE_WORK / (sum(term.flops for term in self.graph.terms) + 75 * activations)
 
 
-@dataclass(frozen=True, eq=False)
-class Subject(Traced):
-    costing: Costing
-
-
-def examine(
-    adapter: Adapter,
-    samples: Samples | None,
-    settings: Settings,
-    test: Samples | None = None,
+def trace_model(
+    model: nn.Module,
+    task: Task,
+    example: Batch,
+    device: torch.device,
+    leave_alone: Sequence[str] = (),
+    needs_gradients: bool = False,
     progress: Progress = SILENT,
-    journal: Journal = NO_JOURNAL,
-    build: Build | None = None,
-) -> Subject:
-    """Raise `AmcError` if the model, the samples or the budget will not do."""
-    if samples is None and settings.max_drop is not None:
-        raise AmcError("--max-drop is judged on real samples: give --data")
-    traced = examine_model(
-        adapter, samples, settings.device, test, progress, settings.recover, build
-    )
-    task, model, graph = traced.task, traced.model, traced.graph
-    if not graph.groups:
-        reason = next((f": {name}: {why}" for name, why in graph.frozen.items()), "")
-        raise AmcError(f"the model has no channels that can be pruned{reason}")
-    example = on_device(adapter.example(samples), traced.device)
-    outputs = task.forward(model, example)
-    if settings.error in ("top1", "top5"):
-        if not adapter.is_logits(outputs):
-            raise AmcError(
-                f"the {settings.error} error needs a model whose outputs are class scores"
-            )
-        traced = replace(traced, task=replace(task, is_logits=adapter.is_logits))
-    if settings.max_drop and not (is_table(outputs) or task.own_score):
-        raise AmcError(
-            "--max-drop needs one row of outputs a sample, or an adapter with a score of its own"
-        )
-    runtime = Runtime(settings.runtime, settings.threads, settings.batch, str(traced.device))
-    costing = Costing(
-        task.forward,
-        adapter.leave_alone,
-        model,
-        example,
-        graph,
-        settings,
-        runtime,
-        progress,
-        journal,
-    )
-    return Subject(**vars(traced), costing=costing)
-
-
-def examine_model(
-    adapter: Adapter,
-    samples: Samples | None,
-    device_name: str | None,
-    test: Samples | None = None,
-    progress: Progress = SILENT,
-    needs_gradients: bool = True,
-    build: Build | None = None,
-) -> Traced:
-    """The part of `examine` that needs no budget. The model may have no groups."""
-    device = pick_device(device_name)
-    if samples is not None and len(samples) < MIN_SAMPLES:
-        raise AmcError(
-            f"a run needs at least {MIN_SAMPLES} samples, and the data has {len(samples)}"
-        )
-    original = (build or adapter.build)()
-    _check_weights(original)
-    model = move(clone(original), "cpu").float().eval().requires_grad_(False)
-    set_format(model, torch.contiguous_format)  # the format in which every operator works
-    if samples is None:
-        batch_norms(model)
-    task, example = task_of(adapter), adapter.example(samples)
-    _check_outputs(task, clone_sharing_parameters(model), example, device)
-    find_transient(model, task.forward, example)
-    if test is not None:
-        with users_code("running the model on the test data"):
-            task.forward(model, adapter.example(test))
-    differentiable = _differentiable(task, model, example, needs_gradients)
+) -> TracedModel:
+    """Trace a copy of `model`. Raises `AmcError` if it does not work on the example."""
+    _check_weights(model)
+    module = portable(model)
+    _check_outputs(task, clone_sharing_parameters(module), example, device)
+    find_transient(module, task.forward, example)
+    differentiable = _differentiable(task, module, example, needs_gradients)
     with progress.phase("trace"):
-        graph = trace(model, task.forward, example, adapter.leave_alone)
-
+        graph = trace(module, task.forward, example, leave_alone)
     example = on_device(example, device)
-    fast(model, device, lambda model: task.forward(model, example))
+    fast(module, device, lambda model: task.forward(model, example))
     with users_code(f"running the model on {device} (--device chooses)"):
-        task.forward(model, example)
-    for given in (samples or Samples.of(adapter.example(None)), test):
-        if given is not None:
-            check_score(task, model, given, device)
-    return Traced(adapter, task, original, model, device, graph, differentiable)
-
-
-def settled(
-    subject: T, splits: Splits, test: Samples | None, progress: Progress, no_weights: bool = False
-) -> T:
-    """With its task settled. Raises if the samples, or `test`, cannot be the model's.
-
-    `no_weights` says that the model was named by its code alone, so they may have been forgotten.
-    """
-    given, model, device = subject.task, subject.model, subject.device
-    samples = splits.training[: len(splits.reward) + len(splits.calibration)]
-    found = settle_and_check(given, model, samples, device, "data", progress)
-    if no_weights and (found.untrained or (found.one_answer and at_initial_values(model))):
-        name = subject.adapter.source["model"]
-        raise AmcError(f"{name} gives a model that was never trained: give --weights")
-    subject = replace(subject, task=found.task, untrained=found.untrained)
-    if test is not None:
-        tested = settle_and_check(given, model, test, device, "test data", progress)
-        same = type(tested.task.kind) is type(found.task.kind)
-        if same or (tested.labelled and not found.labelled):
-            return replace(subject, test_task=tested.task)
-    return subject
+        task.forward(module, example)
+    return TracedModel(module, graph, device, example, differentiable)
 
 
 @torch.no_grad()

@@ -55,7 +55,7 @@ def watch(model: nn.Module, norms: Iterable[str], see: Callable[[str, Moments], 
             handle.remove()
 
 
-class Renorm:
+class Recalibration:
     """Keeps a pruned batch norm's output like that of the `kept` channels of the original's."""
 
     def __init__(self, norm: Any, original: Any, kept: NDArray[np.bool_]) -> None:
@@ -65,15 +65,15 @@ class Renorm:
         self.seen: list[tuple[Moments, Moments]] = []
 
     def match(self, found: Moments, wanted: Moments) -> None:
-        """For one chunk, on which this norm receives `found` and the original's `wanted`."""
+        """Set the statistics for a chunk that gives this norm `found` and the original `wanted`."""
         wanted = wanted.index_select(1, self.kept)
         self.seen.append((found, wanted))
         self._set(found, wanted)
 
-    def settle(self) -> None:
-        """For all the chunks so far."""
-        if self.seen:
-            self._set(*(torch.stack(side).mean(0) for side in zip(*self.seen, strict=True)))
+    def average(self, seen: list[tuple[Moments, Moments]]) -> None:
+        """Set the statistics for all the chunks that these moments are of."""
+        if seen:
+            self._set(*(torch.stack(side).mean(0) for side in zip(*seen, strict=True)))
 
     def _set(self, found: Moments, wanted: Moments) -> None:
         eps, (mean, variance) = self.norm.eps, self.trained

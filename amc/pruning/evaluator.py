@@ -1,7 +1,8 @@
 """Run candidates beside the original, on chunks of samples whose reference is computed once."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from amc.data import Forward, Samples
-from amc.pruning.batch_norm import Moments, Renorm, watch
-from amc.pruning.cuts.channels import Pruner, Widths
+from amc import parallel
+from amc.data import CHUNK, Forward, Samples
+from amc.envs.problem import Policy
+from amc.model.traced import TracedModel
+from amc.pruning.batch_norm import Moments, Recalibration, watch
+from amc.pruning.candidate import Candidate
 from amc.pruning.folding import Folded
-from amc.workflows.effort import CHUNK
+from amc.pruning.sequential import refit_in_sequence
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,71 +26,90 @@ class Chunk:
 
     batch: Any
     reference: Any
-    moments: list[Moments]
-    """What each batch norm received, in the order in which they ran."""
+    moments: dict[str, list[Moments]] = field(default_factory=dict)
+    """What each batch norm received in each of its calls, by the norm's name."""
 
 
-Trial = tuple[Widths, Sequence[Chunk]]
-
-
+@dataclass(frozen=True, eq=False)
 class Evaluator:
-    """Builds a candidate and recalibrates it in the same pass that gives its outputs."""
+    """It builds a candidate and recalibrates it in the same pass that gives its outputs."""
 
-    def __init__(
-        self, pruner: Pruner, forward: Forward, chunk: int = CHUNK, batch: int = CHUNK
-    ) -> None:
-        self.chunk, self.batch = chunk, batch
-        self.pruner = pruner
-        self.forward = forward
-        self._norms = {layer.norm: layer.outputs for layer in pruner.graph.layers if layer.norm}
+    original: TracedModel
+    cut: Callable[[Policy, Candidate], Candidate]
+    """A search space's `build`."""
+    forward: Forward
+    chunk: int = CHUNK
+    batch: int = CHUNK
+
+    def build(self, policy: Policy) -> Candidate:
+        """The candidate before its batch norms are recalibrated."""
+        return self.cut(policy, Candidate.whole(self.original.module, self.original.graph))
 
     @torch.no_grad()
     def chunks(self, samples: Samples) -> list[Chunk]:
         """The samples, resident on the model's device."""
-        model, chunks = self.pruner.model, []
-        for batch in samples.batches(self.chunk, next(model.parameters()).device):
-            moments: list[Moments] = []
-            with watch(model, self._norms, lambda _, found: moments.append(found)):  # noqa: B023
-                chunks.append(Chunk(batch, self.forward(model, batch), moments))
-        return chunks
+        model, norms = self.original.module, [x.norm for x in self.original.graph.layers if x.norm]
+        batches = list(samples.batches(self.chunk, self.original.device))
+
+        def run(batch: Any) -> tuple[Any, dict[str, list[Moments]]]:
+            moments = defaultdict(list)
+            with watch(model, norms, lambda name, found: moments[name].append(found)):
+                return self.forward(model, batch), moments
+
+        return [Chunk(x, *y) for x, y in zip(batches, parallel.map(run, batches), strict=True)]
+
+    def run(self, model: nn.Module, chunks: Sequence[Chunk]) -> list[Any]:
+        """A finished model's outputs for each chunk."""
+        return parallel.map(lambda chunk: self.forward(model, chunk.batch), chunks)
 
     @torch.no_grad()
-    def outputs(self, widths: Widths, chunks: Sequence[Chunk]) -> list[Any]:
+    def outputs(self, policy: Policy, chunks: Sequence[Chunk]) -> list[Any]:
         """The candidate's outputs for each chunk, with its batch norms matched on the first."""
-        model, norms = self._build(widths)
+        candidate = self.build(policy)
+        model, norms = candidate.model, self._recalibrations(candidate)
         if len(chunks) == 1:
-            return [self._run(model, norms, chunks[0])]
-        with Folded(model, self.pruner.graph.layers):
-            outputs, step = [self._run(model, norms, chunks[0])], self.batch // self.chunk
+            return [self._match(model, norms, chunks[0])]
+        with Folded(model, self.original.graph.layers):
+            outputs, step = [self._match(model, norms, chunks[0])], self.batch // self.chunk
             for start in range(1, len(chunks), step):
                 outputs += self._run_together(model, chunks[start : start + step])
             return outputs
 
-    def each(self, trials: Iterable[Trial]) -> Iterator[list[Any]]:
-        """The `outputs` of candidates that do not depend on each other, in order."""
-        return (self.outputs(widths, chunks) for widths, chunks in trials)
+    def finish(self, policy: Policy, chunks: Sequence[Chunk]) -> Candidate:
+        """The candidate, with its batch norms matched on all `chunks`."""
+        norms = self._recalibrations(candidate := self.build(policy))
+        for chunk in chunks[parallel.rank() :: parallel.size()]:
+            self._match(candidate.model, norms, chunk)
+        everyone = parallel.gather({name: norm.seen for name, norm in norms.items()})
+        for name, norm in norms.items():
+            norm.average([pair for each in everyone for pair in each[name]])
+        return candidate
 
-    def finish(self, widths: Widths, chunks: Iterable[Chunk]) -> nn.Module:
-        """The candidate as a model of its own, with its batch norms matched on all `chunks`."""
-        model, norms = self._build(widths)
-        for chunk in chunks:
-            self._run(model, norms, chunk)
-        for norm in norms.values():
-            norm.settle()
-        return model
+    def finish_in_sequence(self, policies: Sequence[Policy], samples: Samples) -> list[Candidate]:
+        """The candidates, by a slower refit that is better for light pruning."""
+        batch, candidates = samples.batch(self.original.device), list(map(self.build, policies))
 
-    def _build(self, widths: Widths) -> tuple[nn.Module, dict[str, Renorm]]:
-        original, keep = self.pruner.model, self.pruner.keep(widths)
-        model = self.pruner.build(widths)
-        return model, {
-            name: Renorm(model.get_submodule(name), original.get_submodule(name), keep[bundles])
-            for name, bundles in self._norms.items()
+        def refitted(candidate: Candidate) -> dict[str, Any]:
+            refit_in_sequence(self.original, candidate, self.forward, batch)
+            return candidate.model.state_dict()
+
+        for candidate, state in zip(candidates, parallel.map(refitted, candidates), strict=True):
+            candidate.model.load_state_dict(state)
+        return candidates
+
+    def _recalibrations(self, candidate: Candidate) -> dict[str, Recalibration]:
+        """One for each of the original's batch norms that the candidate has too."""
+        ours, theirs = (dict(x.named_modules()) for x in (candidate.model, self.original.module))
+        return {
+            x.norm: Recalibration(ours[x.norm], theirs[x.norm], candidate.keep[x.outputs])
+            for x in self.original.graph.layers
+            if x.norm and type(ours.get(x.norm)) is type(theirs[x.norm])
         }
 
     @torch.no_grad()
-    def _run(self, model: nn.Module, norms: dict[str, Renorm], chunk: Chunk) -> Any:
-        wanted = iter(chunk.moments)
-        with watch(model, norms, lambda name, found: norms[name].match(found, next(wanted))):
+    def _match(self, model: nn.Module, norms: dict[str, Recalibration], chunk: Chunk) -> Any:
+        wanted = {name: iter(calls) for name, calls in chunk.moments.items()}
+        with watch(model, norms, lambda name, found: norms[name].match(found, next(wanted[name]))):
             return self.forward(model, chunk.batch)
 
     def _run_together(self, model: nn.Module, chunks: Sequence[Chunk]) -> list[Any]:

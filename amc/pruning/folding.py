@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from amc.graph.channels import Layer
-from amc.pruning.hooks import CONVOLUTIONS
+from amc.pruning.hooks import CONVOLUTIONS, by_weight
 
 
 class Folded(TorchFunctionMode):
@@ -22,8 +22,8 @@ class Folded(TorchFunctionMode):
     def __init__(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         super().__init__()
         self.candidates: dict[int, Any] = {
-            id(model.get_parameter(layer.weight)): model.get_submodule(layer.norm)
-            for layer in layers
+            key: model.get_submodule(layer.norm)
+            for key, layer in by_weight(model, layers).items()
             if layer.norm
         }
         self.norms: dict[int, Any] = {}

@@ -97,18 +97,19 @@ class Call:
         return x[index].flatten(1)
 
 
-class Tap(TorchFunctionMode):
+class LayerHook(TorchFunctionMode):
     """While active, `visit` runs in place of each of the given layers and returns its output.
 
-    Layers are known by their weights, so subclasses, functional calls and modules that pad for
-    themselves are all seen with the input that the operator really gets.
+    A layer that the model does not have is passed over. Layers are known by their weights, so
+    subclasses, functional calls and modules that pad for themselves are all seen with the input
+    that the operator really gets.
     """
 
     def __init__(
         self, model: nn.Module, layers: Iterable[Layer], visit: Callable[[Call], Tensor]
     ) -> None:
         super().__init__()
-        self.layers = {id(model.get_parameter(layer.weight)): layer for layer in layers}
+        self.layers = by_weight(model, layers)
         self.visit = visit
         self.pooled: tuple[Tensor, Tensor, int] | None = None
 
@@ -134,6 +135,12 @@ class Tap(TorchFunctionMode):
         same = x.data_ptr() == after.data_ptr() and x.shape[:2] == before.shape[:2]
         untouched = before._version + after._version == version
         return before if same and untouched and after.numel() == x.shape[:2].numel() else None
+
+
+def by_weight(model: nn.Module, layers: Iterable[Layer]) -> dict[int, Layer]:
+    """Those of the original's layers that `model` has too, by the id of their weight there."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    return {id(weights[layer.weight]): layer for layer in layers if layer.weight in weights}
 
 
 def _pools_positions(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -1,7 +1,11 @@
 """Means and covariances of more rows than fit in memory."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from amc import parallel
 
 MAX_COLUMNS = 2560
 """The widest full covariance. Time grows with its cube, and the samples needed with its size."""
@@ -13,11 +17,11 @@ class Moments:
     def __init__(self, max_columns: int = MAX_COLUMNS) -> None:
         self.count, self.max_columns = 0, max_columns
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, rows: Tensor, origin: Tensor | None = None) -> None:
         if not self.count:
             groups, _, columns = rows.shape
             # Summing around a first guess at the mean keeps fp32 from cancelling.
-            self.origin = rows.mean(1, keepdim=True)
+            self.origin = rows.mean(1, keepdim=True) if origin is None else origin
             self.sum = torch.zeros_like(self.origin)
             self.full = columns <= self.max_columns
             self.products = rows.new_zeros(groups, columns if self.full else 1, columns)
@@ -29,20 +33,20 @@ class Moments:
         else:
             self.products += rows.square().sum(1, keepdim=True)
 
-    def merge(self, other: "Moments") -> None:
-        """Take over the rows that `other` has seen, around its own origin."""
+    def pool(self, parts: Sequence[tuple[int, Tensor]]) -> None:
+        """Add the rows of the other processes. `parts` has the count and the mean of each one's."""
+        total = sum(count for count, _ in parts)
+        mean = torch.stack([count / total * own for count, own in parts]).sum(0)
         if not self.count:
-            vars(self).update(vars(other))
-            return
-        shift = other.origin - self.origin
-        moved = other.sum + other.count * shift
-        self.count += other.count
-        self.sum += moved
-        self.products += other.products
+            self.add(mean[:, :0], mean)
+        shift = self.origin - mean
+        moved = self.sum + self.count * shift
         if self.full:
-            self.products.baddbmm_(shift.mT, moved).baddbmm_(other.sum.mT, shift)
+            self.products.baddbmm_(shift.mT, moved).baddbmm_(self.sum.mT, shift)
         else:
-            self.products += shift * (moved + other.sum)
+            self.products += shift * (moved + self.sum)
+        parallel.sum(self.products)
+        self.count, self.origin, self.sum = total, mean, torch.zeros_like(mean)
 
     @property
     def mean(self) -> Tensor:

@@ -2,13 +2,11 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from amc.graph.channels import Layer
+from amc.graph.slicing import Mask
 from amc.pruning.statistics import Statistics
-
-Mask = NDArray[np.bool_]
 
 RIDGE = 1e-2
 

@@ -4,7 +4,7 @@ This halves the error of a model that pruning has left close to the original. Wh
 larger, least squares cannot undo it and the plain refit does better, so callers compare the two.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from amc.data import Forward
 from amc.graph import Layer
+from amc.model.traced import TracedModel
 from amc.pruning.batch_norm import MAX_GAIN
-from amc.pruning.cuts.channels import Pruner, Widths
-from amc.pruning.hooks import Call, Tap, pick
+from amc.pruning.candidate import Candidate
+from amc.pruning.hooks import Call, LayerHook, pick
 from amc.pruning.refit import add_to_output, with_ridge
 from amc.pruning.statistics import DAMPING, MAX_COLUMNS
 
@@ -33,14 +34,15 @@ ADDITIONS = {torch.add, Tensor.add, Tensor.add_}
 class _Trail:
     """A layer's output, followed through its batch norm."""
 
-    index: int
+    index: tuple[Layer, int]
+    """The layer, and how many calls of it came before."""
     call: Call
     tensor: Tensor
     version: int
     redo: Callable[[], Tensor]
 
 
-class _Follow(Tap):
+class _Follow(LayerHook):
     """Calls `reach(trail, None)` after each layer, and `reach(trail, other)` if its output is about
     to be added to `other`, as at the end of a residual branch."""
 
@@ -53,11 +55,11 @@ class _Follow(Tap):
         super().__init__(model, layers, self._start)
         self.reach = reach
         self.trails: deque[_Trail] = deque(maxlen=2)  # a branch, and its shortcut's own layer
-        self.calls = 0
+        self.calls: Counter[Layer] = Counter()
 
     def _start(self, call: Call) -> Tensor:
-        trail = _Trail(self.calls, call, call.run(), 0, call.run)
-        self.calls += 1
+        trail = _Trail((call.layer, self.calls[call.layer]), call, call.run(), 0, call.run)
+        self.calls[call.layer] += 1
         self.reach(trail, None)
         trail.version = trail.tensor._version
         self.trails.append(trail)
@@ -95,15 +97,17 @@ def _normed(run: Callable[[], Tensor], args: Any, kwargs: dict[str, Any]) -> Ten
 
 
 @torch.no_grad()
-def refit_in_sequence(pruner: Pruner, widths: Widths, forward: Forward, batch: Any) -> nn.Module:
-    """The pruned model, with each layer fitted on `batch` to give what the original gives there.
+def refit_in_sequence(
+    original: TracedModel, candidate: Candidate, forward: Forward, batch: Any
+) -> None:
+    """Fit each of the candidate's layers on `batch`, to give what the original's gives there.
 
     The last layer of a residual branch is fitted to the sum, so it also mends the shortcut.
     """
-    model, keep = pruner.build(widths), pruner.keep(widths)
-    layers = [x for x in pruner.graph.layers if x.kind != "transposed" and (x.bias or x.norm)]
+    model, keep = candidate.model, candidate.keep
+    layers = [x for x in original.graph.layers if x.kind != "transposed" and (x.bias or x.norm)]
     generator = torch.Generator().manual_seed(0)
-    targets: dict[int, tuple[Tensor, Tensor, bool]] = {}
+    targets: dict[tuple[Layer, int], tuple[Tensor, Tensor, bool]] = {}
 
     def record(trail: _Trail, other: Tensor | None) -> None:
         rows = trail.call.rows(trail.tensor if other is None else trail.tensor + other)
@@ -124,11 +128,10 @@ def refit_in_sequence(pruner: Pruner, widths: Widths, forward: Forward, batch: A
             _regress(model, trail.call, positions, error * _inverse_gain(model, trail.call.layer))
         trail.tensor.copy_(trail.redo())
 
-    with _Follow(pruner.model, layers, record):
-        forward(pruner.model, batch)
+    with _Follow(original.module, layers, record):
+        forward(original.module, batch)
     with _Follow(model, layers, fit):
         forward(model, batch)
-    return model
 
 
 def _regress(model: nn.Module, call: Call, positions: Tensor, error: Tensor) -> None:

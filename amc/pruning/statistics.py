@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amc.data import Forward
+from amc import parallel
+from amc.data import Forward, Samples
 from amc.errors import AmcError
 from amc.graph.channels import Ids, Layer
-from amc.pruning.hooks import Call, Tap, pick
+from amc.model.traced import TracedModel
+from amc.progress import SILENT, Progress
+from amc.pruning.hooks import Call, LayerHook, pick
 from amc.pruning.moments import MAX_COLUMNS, Moments
 
 ROWS_PER_COLUMN = 16
@@ -91,12 +94,12 @@ class Statistics:
     """For such a convolution: how often two taps both read the input. See `Call.coverage`."""
 
     def __post_init__(self) -> None:
-        # Journals of version 0.4.0 do not say what the taps cover, so no mean goes to the bias.
+        # Unfinished runs of 0.4.0 do not say what the taps cover, so no mean goes to the bias.
         if self.consumer.layer.kind == "transposed" and self.overlap is None:
             vars(self).update(H=self._with_mean(1), mean=torch.zeros_like(self.mean))
 
     def tensors(self) -> list[Tensor]:
-        """The fields after `consumer`, for a journal."""
+        """The fields after `consumer`, for a run to keep."""
         return [
             x for x in (self.mean, self.H, self.G, self.tap_means, self.overlap) if x is not None
         ]
@@ -140,27 +143,11 @@ def consumers(model: nn.Module, layers: Iterable[Layer], max_columns: int) -> di
     }
 
 
-class Draws:
-    """Calibration's random choices, with a log by which another generator can be moved as far."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        self.generator = generator
-        self.log: list[Callable[..., Tensor]] = []
-
-    def pick(self, total: int, count: int) -> Tensor:
-        self.log.append(partial(pick, total, count))
-        return self.log[-1](generator=self.generator)
-
-    def normal(self, shape: torch.Size) -> Tensor:
-        self.log.append(partial(torch.randn, shape))
-        return self.log[-1](generator=self.generator)
-
-
 Sums = dict[tuple[str, str], Moments]
 """By a layer's weight, and "inputs", "gradients", "tap_means" or "overlap"."""
 
 
-class Calibration:
+class _Calibration:
     """Sums over any of `total` batches, of which the first `with_gradients` also run backward."""
 
     def __init__(
@@ -170,14 +157,15 @@ class Calibration:
         forward: Forward,
         total: int,
         with_gradients: int,
-        max_columns: int = MAX_COLUMNS,
+        generator: torch.Generator,
+        max_columns: int,
     ) -> None:
-        self.model, self.forward = model, forward
+        self.model, self.forward, self.generator = model, forward, generator
         self.total, self.with_gradients = total, with_gradients
         self.found = consumers(model, layers, max_columns)
         self.sums: Sums = defaultdict(partial(Moments, max_columns))
 
-    def add(self, step: int, batch: Any, draws: Draws) -> None:
+    def add(self, step: int, batch: Any) -> None:
         handle = torch.zeros((), requires_grad=True)
 
         def attach(x: Tensor) -> Tensor:
@@ -185,14 +173,17 @@ class Calibration:
             return x + handle if x.is_floating_point() else x
 
         with torch.set_grad_enabled(step < self.with_gradients):
-            with Tap(self.model, self.found, partial(self._visit, handle, draws)):
+            with LayerHook(self.model, self.found, partial(self._visit, handle)):
                 outputs = self.forward(self.model, tree_map_only(Tensor, attach, batch))
             if step < self.with_gradients:
-                (handle + _project(outputs, draws)).backward(inputs=[handle])
+                (handle + _project(outputs, self.generator)).backward(inputs=[handle])
 
-    def merge(self, sums: Sums) -> None:
-        for key, moments in sums.items():
-            self.sums[key].merge(moments)
+    def pool(self) -> None:
+        """Add up the sums of all the processes, some of which may have seen no gradient."""
+        own = {key: (moments.count, moments.mean) for key, moments in self.sums.items()}
+        everyone = parallel.gather(own)
+        for key in sorted({key for each in everyone for key in each}):
+            self.sums[key].pool([each[key] for each in everyone if key in each])
 
     def finish(self) -> dict[Layer, Statistics]:
         statistics = {}
@@ -219,11 +210,11 @@ class Calibration:
             statistics[layer] = Statistics(consumer, mean * centred, H, G, **by_tap)
         return statistics
 
-    def _visit(self, handle: Tensor, draws: Draws, call: Call) -> Tensor:
+    def _visit(self, handle: Tensor, call: Call) -> Tensor:
         consumer, output = self.found[call.layer], call.run()
         quota = math.ceil(max(MIN_ROWS, ROWS_PER_COLUMN * consumer.columns.shape[1]) / self.total)
         with torch.no_grad():
-            rows = _input_rows(consumer, call, output, quota, draws)
+            rows = _input_rows(consumer, call, output, quota, self.generator)
             self.sums[call.layer.weight, "inputs"].add(consumer.by_group(rows))
             for name, value in _by_tap(consumer, call, output).items():
                 self.sums[call.layer.weight, name].add(value.reshape(-1, 1, 1))
@@ -232,7 +223,7 @@ class Calibration:
 
         def record(gradient: Tensor) -> None:
             rows = call.rows(gradient)
-            chosen = draws.pick(len(rows), math.ceil(MIN_ROWS / self.with_gradients))
+            chosen = pick(len(rows), math.ceil(MIN_ROWS / self.with_gradients), self.generator)
             # Scaled so that the mean over rows is the sum over positions, as in the error.
             self.sums[call.layer.weight, "gradients"].add(
                 consumer.by_group(rows[chosen].nan_to_num(0, 0, 0) * len(rows) ** 0.5)
@@ -245,20 +236,28 @@ class Calibration:
 
 
 def calibrate(
-    model: nn.Module,
-    layers: Iterable[Layer],
+    original: TracedModel,
     forward: Forward,
-    batches: Iterable[Any],
-    total: int,
-    with_gradients: int,
-    generator: torch.Generator,
+    samples: Samples,
+    chunk: int,
+    seed: int,
+    progress: Progress = SILENT,
+    with_gradients: int = 0,
+    layers: Iterable[Layer] | None = None,
     max_columns: int = MAX_COLUMNS,
 ) -> dict[Layer, Statistics]:
-    """Statistics over `total` batches; the first `with_gradients` of them also run backward."""
-    calibration = Calibration(model, layers, forward, total, with_gradients, max_columns)
-    for step, batch in enumerate(batches):
-        calibration.add(step, batch, Draws(generator))
-    return calibration.finish()
+    """The statistics of `layers`, by default all. The first `with_gradients` samples also run
+    backward. Each process takes a share of the batches."""
+    total, layers = len(samples) // chunk, layers or original.graph.layers
+    generator = torch.Generator().manual_seed(seed + parallel.rank())
+    sums = _Calibration(
+        original.module, layers, forward, total, with_gradients // chunk, generator, max_columns
+    )
+    for step in progress.track(range(parallel.rank(), total, parallel.size()), "calibrate"):
+        sums.add(step, samples[step * chunk : (step + 1) * chunk].batch(original.device))
+    if parallel.size() > 1:
+        sums.pool()
+    return sums.finish()
 
 
 def _takes_a_mean(layer: Layer) -> bool:
@@ -276,7 +275,9 @@ def _by_tap(consumer: Consumer, call: Call, output: Tensor) -> dict[str, Tensor]
     return {"tap_means": consumer.by_group(means.mT), "overlap": overlap}
 
 
-def _input_rows(consumer: Consumer, call: Call, output: Tensor, quota: int, draws: Draws) -> Tensor:
+def _input_rows(
+    consumer: Consumer, call: Call, output: Tensor, quota: int, generator: torch.Generator
+) -> Tensor:
     x = call.arguments["input"]
     if call.unpooled is not None and consumer.taps == 1:
         # A classifier sees one row an image, too few to tell what is redundant. It is linear,
@@ -286,10 +287,10 @@ def _input_rows(consumer: Consumer, call: Call, output: Tensor, quota: int, draw
         rows = call.rows(x).unflatten(1, (-1, consumer.taps)).mT.flatten(0, 1)
     elif consumer.unfolded:
         positions = output.numel() // len(call.layer.outputs)
-        return call.patches(_stress_means(x), draws.pick(positions, quota))
+        return call.patches(_stress_means(x), pick(positions, quota, generator))
     else:
         rows = call.rows(_stress_means(x))
-    return rows[draws.pick(len(rows), quota)]
+    return rows[pick(len(rows), quota, generator)]
 
 
 def _stress_means(x: Tensor) -> Tensor:
@@ -299,12 +300,12 @@ def _stress_means(x: Tensor) -> Tensor:
     return x + (means - means.mean(0))
 
 
-def _project(outputs: Any, draws: Draws) -> Tensor | int:
+def _project(outputs: Any, generator: torch.Generator) -> Tensor | int:
     """The outputs along a random direction. Its squared gradient estimates the curvature of their
     squared error, each output relative to its spread."""
     leaves = [leaf for leaf in tree_leaves(outputs) if getattr(leaf, "requires_grad", False)]
     return sum(
-        (leaf * draws.normal(leaf.shape).to(leaf)).sum()
+        (leaf * torch.randn(leaf.shape, generator=generator).to(leaf)).sum()
         / (leaf.detach().std(correction=0).clamp(min=1e-12) * leaf.numel() ** 0.5)
         for leaf in leaves
     )

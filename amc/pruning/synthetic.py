@@ -5,27 +5,25 @@ statistics that it saw in training, and a classifier leans towards a class drawn
 them further does not help: the images come to suit the original alone.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from amc.data.samples import Samples
+from amc import parallel
+from amc.data.samples import CHUNK
 from amc.data.scenes import scenes
+from amc.envs.adapters import Adapter
 from amc.errors import AmcError
 from amc.progress import Progress
 from amc.pruning.batch_norm import lines
-from amc.workflows.effort import CHUNK
-
-if TYPE_CHECKING:
-    from amc.envs.adapters import Adapter
 
 STEPS = 8
-RATE = 0.01
+PASSES = 4 * STEPS
+"""Making an image takes as long as this many passes through the model."""
+LEARNING_RATE = 0.01
 SCALES = (1, 2, 4)
 """The change to an image is a sum of changes at these coarsenesses."""
 CLASS_WEIGHT = 0.003
@@ -41,10 +39,13 @@ def batch_norms(model: nn.Module) -> list[Any]:
 
 def synthesise(
     model: nn.Module, adapter: Adapter, count: int, seed: int, progress: Progress
-) -> Samples:
+) -> Tensor:
     norms = batch_norms(model)
     channels, *size = adapter.example(None).shape[1:]
-    device, generator = norms[0].running_var.device, torch.Generator().manual_seed(seed)
+    device, generator = (
+        norms[0].running_var.device,
+        torch.Generator().manual_seed(seed + parallel.rank()),
+    )
     # Pixels run from 0 to 1 before normalisation; where that is unknown, aim at a unit spread.
     mean = torch.tensor(adapter.mean or [0.45], device=device).view(-1, 1, 1)
     std = torch.tensor(adapter.std or [0.25], device=device).view(-1, 1, 1)
@@ -59,7 +60,7 @@ def synthesise(
             pixels = sum((F.interpolate(x, size, mode="bilinear") for x in changes), start)
             return (pixels.clamp(0, 1) - mean) / std
 
-        optimizer = torch.optim.Adam(changes, RATE, betas=(0.5, 0.9))
+        optimizer = torch.optim.Adam(changes, LEARNING_RATE, betas=(0.5, 0.9))
         for step in range(STEPS):
             # Shifts and flips keep the changes from becoming noise that only fits one grid.
             shift = torch.randint(-8, 9, (2,), generator=generator).tolist()
@@ -78,16 +79,17 @@ def synthesise(
     def compare(norm: Any, inputs: tuple[Tensor, ...]) -> None:
         mismatches.append(_mismatch(norm, inputs[0]))
 
-    batches = []
+    def make(_: int) -> Tensor:
+        start = scenes(CHUNK, channels, size, generator).to(device)
+        return refine(start, torch.rand(CHUNK, generator=generator).to(device))
+
     hooks = [norm.register_forward_pre_hook(compare) for norm in norms]
     try:
-        for _ in progress.track(range(count // CHUNK), "synthesise"):
-            start = scenes(CHUNK, channels, size, generator).to(device)
-            batches.append(refine(start, torch.rand(CHUNK, generator=generator).to(device)))
+        batches = parallel.map(make, range(count // CHUNK), progress.of("synthesise"))
     finally:
         for hook in hooks:
             hook.remove()
-    return Samples.of(torch.cat(batches))
+    return torch.cat(batches).contiguous()
 
 
 def _mismatch(norm: Any, x: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from amc.report import wording
-from amc.report.summary import Episode, Figures
+from amc.cost.units import COSTS
+from amc.model.resolution import pixels
+from amc.report.summary import Episode, Metrics
 
 BLUE, INK, MUTED, RULE = "#2563c9", "#1c2430", "#626d7c", "#e3e7ec"
 COLOURS = {
@@ -71,8 +72,8 @@ def search_chart(episodes: list[Episode], baselines: dict[str, float]) -> str:
     return _svg(draw)
 
 
-def cost_chart(series: dict[str, list[Figures]], cost: str, quality: str) -> str:
-    """One field of `Figures` against another, with a line for each series."""
+def cost_chart(series: dict[str, list[Metrics]], cost: str, quality: str) -> str:
+    """One field of `Metrics` against another, with a line for each series."""
 
     def draw(axes: Axes) -> None:
         for (name, points), marker in zip(series.items(), cycle("sDo^v"), strict=False):
@@ -81,12 +82,12 @@ def cost_chart(series: dict[str, list[Figures]], cost: str, quality: str) -> str
             axes.plot(x, y, marker=marker, color=COLOURS.get(name, BLUE), label=name)
             for point, place in zip(points, zip(x, y, strict=True), strict=True):
                 # The rule's points are at the size of AMC's, and too close for a label each.
-                if name != "sensitivity" and (label := wording.size(point.resolution)):
+                if name != "sensitivity" and (label := pixels(point.resolution)):
                     offset = 0, -12 if name == "resolution" else 6
                     text = axes.annotate(label, place, offset, textcoords="offset points")
                     text.set(ha="center", size=8, color=MUTED)
         axes.margins(0.08, 0.12)
-        axes.set_xlabel(wording.COSTS[cost])
+        axes.set_xlabel(COSTS[cost])
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=STEPS))
         axes.xaxis.set_major_formatter(EngFormatter("s" if cost == "latency" else ""))
         if quality != "divergence":

@@ -7,9 +7,11 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from amc.cost.units import COSTS, amount, count, milliseconds
+from amc.model.resolution import pixels
 from amc.report import wording
 from amc.report.charts import cost_chart, search_chart
-from amc.report.summary import Episode, Figures, Summary
+from amc.report.summary import Episode, Metrics, Summary
 from amc.report.wording import quality_name, quality_value
 
 STAGES = {
@@ -42,12 +44,13 @@ def render(title: str, summary: Summary, episodes: list[Episode], command: str) 
         models=wording.shown_models(summary),
         command=command,
         wording=wording,
+        pixels=pixels,
         stages=STAGES,
         quality=quality,
-        budget=[wording.amount(kind, limit) for kind, limit in summary.budget.items()],
+        budget=[amount(kind, limit) for kind, limit in summary.budget.items()],
         headlines=_headlines(summary, quality),
         columns=_columns(summary, quality),
-        curve_axes=f"{quality_name(summary, plotted)} against {wording.COSTS[cost]}",
+        curve_axes=f"{quality_name(summary, plotted)} against {COSTS[cost]}",
         curve=quality and cost_chart(series, cost, plotted),
         search=episodes and search_chart(episodes, summary.baselines),
         phases={phase: s for phase, s in summary.seconds.items() if phase != "total"},
@@ -63,23 +66,23 @@ def _headlines(summary: Summary, quality: str | None) -> list[_Headline]:
     if quality:
         found += [_Headline(quality_name(summary, quality), quality_value(final, quality), detail)]
     if original and original.latency and final.latency:
-        times = " to ".join(wording.milliseconds(each.latency) for each in (original, final))
+        times = " to ".join(milliseconds(each.latency) for each in (original, final))
         found.append(_Headline("measured speed-up", wording.speed_up(final, original), times))
     for cost in ("flops", "params"):
         now, before = getattr(final, cost), getattr(original, cost, 0)
-        detail = f"{wording.percent(now / before)} of {wording.count(before)}" if before else ""
-        found.append(_Headline(wording.COSTS[cost], wording.count(now), detail))
+        detail = f"{wording.percent(now / before)} of {count(before)}" if before else ""
+        found.append(_Headline(COSTS[cost], count(now), detail))
     return found
 
 
 def _columns(summary: Summary, quality: str | None) -> dict[str, list[str]]:
     """A cell for each model, under each figure that any of them has."""
     original = summary.models.get("original")
-    cells: dict[str, Callable[[Figures], str]] = {
+    cells: dict[str, Callable[[Metrics], str]] = {
         "speed-up": lambda row: wording.speed_up(row, original) if original else "-",
-        "latency": lambda row: wording.milliseconds(row.latency),
-        "FLOPs": lambda row: wording.count(row.flops),
-        "parameters": lambda row: wording.count(row.params),
+        "latency": lambda row: milliseconds(row.latency),
+        "FLOPs": lambda row: count(row.flops),
+        "parameters": lambda row: count(row.params),
     }
     if quality:
         cells = {quality_name(summary, quality): partial(quality_value, field=quality)} | cells
@@ -89,7 +92,7 @@ def _columns(summary: Summary, quality: str | None) -> dict[str, list[str]]:
     return {name: column for name, column in columns.items() if set(column) != {"-"}}
 
 
-def _curve(summary: Summary) -> tuple[dict[str, list[Figures]], str, str]:
+def _curve(summary: Summary) -> tuple[dict[str, list[Metrics]], str, str]:
     """The series, and the fields for x and y. Without a curve, the table's models stand in."""
     series = {name: points for name, points in summary.curve.items() if points}
     series = series or {name: [figures] for name, figures in summary.models.items()}

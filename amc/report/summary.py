@@ -20,7 +20,7 @@ class Worst:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Metrics:
     """One model, measured on one set of samples."""
 
     flops: int
@@ -62,12 +62,12 @@ class Summary:
 
     shortfall: str | None = field(default=None, kw_only=True)
     """How the model misses what was asked; None if it does not."""
-    models: dict[str, Figures]
+    models: dict[str, Metrics]
     """By stage: original, uniform, sensitivity, pruned (the agent's), and recovered if it ran.
     Where a smaller input alone meets the budget, "resolution" follows the original. Fine-tuning
     has original, pruned (the model that it was given) and finetuned."""
     metric: str
-    """What `Figures.score` is, such as "top-1", "R²" or the adapter's name for its metric."""
+    """What `Metrics.score` is, such as "top-1", "R²" or the adapter's name for its metric."""
     measured_on: Literal["test", "held-out", "synthetic"]
     samples: int
     widths: dict[str, tuple[int, int]]
@@ -86,7 +86,7 @@ class Summary:
     """What the final model loses, under `max_drop`."""
     baselines: dict[str, float] = field(default_factory=dict)
     """The error of uniform and sensitivity, measured as an episode's is."""
-    curve: dict[str, list[Figures]] = field(default_factory=dict)
+    curve: dict[str, list[Metrics]] = field(default_factory=dict)
     """Accuracy against cost, by series: original, resolution, sensitivity and AMC."""
     split_seed: int = 0
     """The seed that decided which samples were held out."""
@@ -96,9 +96,11 @@ class Summary:
     """How many samples of the test data the run had used. They count in no figure."""
     unrun: list[str] = field(default_factory=list)
     """The layers that the adapter's `forward` does not run."""
+    pruned_before: bool = False
+    """Whether "original" is the model of an earlier run."""
 
     @property
-    def final(self) -> Figures:
+    def final(self) -> Metrics:
         """The figures of the model that the run gives."""
         return list(self.models.values())[-1]
 

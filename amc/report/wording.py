@@ -2,12 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Literal
 
-from amc.report.summary import Drop, Figures, Summary, Worst
+from amc.report.summary import Drop, Metrics, Summary, Worst
 
-COSTS = {"flops": "FLOPs", "params": "parameters", "latency": "latency"}
 FEWEST_SAMPLES = 50
 """On fewer samples, a percentage is uncertain by 14 points or more, and is not shown."""
 AGREEMENT = "Agreement is how often the top class is the original's; it is not accuracy."
@@ -17,37 +15,13 @@ def percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.1%}"
 
 
-def count(number: float | None) -> str:
-    if number is None:
-        return "-"
-    for size, unit in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if number >= size:
-            return f"{number / size:.2f} {unit}"
-    return f"{number:g}"
-
-
-def milliseconds(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
-
-
-def amount(kind: str, cost: int) -> str:
-    """A cost of this kind, with its unit."""
-    return milliseconds(cost / 1e9) if kind == "latency" else f"{count(cost)} {COSTS[kind]}"
-
-
-def size(resolution: Sequence[int] | None) -> str:
-    return "×".join(map(str, resolution or ()))
-
-
-def speed_up(figures: Figures, original: Figures) -> str:
+def speed_up(figures: Metrics, original: Metrics) -> str:
     if not (figures.latency and original.latency):
         return "-"
     return f"{original.latency / figures.latency:.2f}×"
 
 
-def quality(figures: Figures, samples: int) -> Literal["score", "agreement", "divergence"]:
+def quality(figures: Metrics, samples: int) -> Literal["score", "agreement", "divergence"]:
     """The field that best says how good a model is, of those that so many samples can carry."""
     if samples >= FEWEST_SAMPLES and figures.score is not None:
         return "score"
@@ -61,7 +35,7 @@ def shown_quality(summary: Summary) -> str | None:
     return None if summary.measured_on == "synthetic" else quality(summary.final, summary.samples)
 
 
-def shown_models(summary: Summary) -> dict[str, Figures]:
+def shown_models(summary: Summary) -> dict[str, Metrics]:
     """Without a figure for quality, the rivals of the final model have nothing to show."""
     names = list(summary.models)
     return {
@@ -73,7 +47,7 @@ def quality_name(summary: Summary, field: str) -> str:
     return summary.metric if field == "score" else field
 
 
-def quality_value(figures: Figures, field: str) -> str:
+def quality_value(figures: Metrics, field: str) -> str:
     value = getattr(figures, field)
     return f"{value:.3g}" if field == "divergence" else percent(value)
 
@@ -93,6 +67,10 @@ def worth(summary: Summary) -> list[str]:
         sentences += certainty(summary.final, summary.samples, summary.metric)
         if summary.outputs == "unknown" and summary.final.score is None:
             sentences.append("Nothing shows what the outputs mean, so no accuracy is claimed.")
+    if summary.pruned_before:
+        sentences.append(
+            "The original here is the run's model: see amc eval for what pruning lost."
+        )
     if summary.overlap:
         left_out = "They are left out." if summary.measured_on == "test" else "It is no test set."
         sentences.append(f"The run used {summary.overlap:,} samples of the test data. {left_out}")
@@ -108,7 +86,7 @@ def worth(summary: Summary) -> list[str]:
     return sentences
 
 
-def certainty(figures: Figures, samples: int, metric: str) -> list[str]:
+def certainty(figures: Metrics, samples: int, metric: str) -> list[str]:
     """How far a model's score can be trusted, and where it is worst."""
     field, sentences = quality(figures, samples), []
     if field == "divergence" and (figures.score, figures.agreement) != (None, None):

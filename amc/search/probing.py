@@ -1,66 +1,64 @@
-"""What each group costs in error: the ranking gives the curve's shape, and a trial its scale."""
+"""What each decision costs in error: its space gives the curve's shape, and a trial its scale."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from amc.cost.model import Cost
+from amc import parallel
+from amc.cost.budgets import Budget
 from amc.envs.allocation import sensitivity
-from amc.envs.problem import Allocation, Decision, Policy
-from amc.graph import Layer
-from amc.model.traced import Subject
+from amc.envs.problem import Decision, Problem
 from amc.progress import Progress
-from amc.pruning.evaluator import Chunk, Evaluator
-from amc.search.scoring import error_of
-
-TRIAL_BUDGET = 0.8
-"""Groups are tried at the widths that they would have under this share of the budget."""
-MOST_KEPT = 0.7
-"""A lighter cut changes the outputs too little to say much about a real one."""
+from amc.pruning.evaluator import Chunk
+from amc.search.scoring import Scorer, error_of
 
 
-def shape_of(layer: Layer) -> tuple[int, int, int, int, int, int]:
-    """The paper's n, c, h, w, stride and k."""
-    return len(layer.outputs), len(layer.inputs), *layer.size, layer.stride, layer.kernel
+@dataclass(frozen=True)
+class Trials:
+    """Where decisions are tried, and how to read the result."""
+
+    budget: float
+    """Each is tried at the size that it would have under this share of the budget."""
+    most_kept: float
+    """A lighter cut changes the outputs too little to say much about a real one."""
+    negligible: Callable[[NDArray[np.float64]], float]
+    """From a decision's losses, the loss that says nothing about larger ones."""
+    loss: Callable[[float], float]
+    """From the distance, which levels off at 1, to a loss that keeps growing with the damage."""
+    untouched: int | None = None
+    """The size that leaves a layer as it is, if that is not the largest."""
+
+
+CUT_TRIALS = Trials(0.8, 0.7, lambda losses: 1e-3 * losses[0], lambda e: e / max(1 - e, 0.05))
+SPARSITY_TRIALS = Trials(1, 1, lambda _: 1e-2, lambda e: -math.log(max(1 - e, 0.01)), untouched=0)
 
 
 def probe(
-    subject: Subject,
-    cost: Cost,
-    budget: int,
-    evaluator: Evaluator,
+    decisions: Sequence[Decision],
+    budget: Budget,
+    scorer: Scorer,
     chunks: Sequence[Chunk],
+    trials: Trials,
     progress: Progress,
 ) -> list[Decision]:
-    """Prune each group alone, near the width that it is likely to get, and measure the error."""
-    decisions, orders = [], evaluator.pruner.orders
-    for group, legal, order, touched in zip(
-        subject.graph.groups, subject.costing.widths, orders, cost.touched, strict=True
-    ):
-        losses, shape = np.array([order.loss(width) for width in legal]), shape_of(group.producer)
-        decisions.append(Decision(group.name, np.array(legal), losses, shape, int(touched)))
-    trial = Allocation(decisions, cost, int(TRIAL_BUDGET * budget))
-    likely = sensitivity(trial)
+    """Try each decision alone, near the size that it is likely to get, and scale its losses."""
+    cost, limit = budget.as_one()
+    problem = Problem(decisions, cost, int(trials.budget * limit))
+    likely = sensitivity(problem)
 
-    def tried(t: int) -> int:
+    def scaled(t: int) -> Decision:
         widths, losses = decisions[t].widths, decisions[t].losses
-        at = max(int(widths.searchsorted(min(likely[t], MOST_KEPT * widths[-1]), "right")) - 1, 0)
-        # Dead channels cost nothing, which says nothing about the rest.
-        return max(min(at, int((losses > 1e-3 * losses[0]).sum()) - 1), 0)
+        at = int(widths.searchsorted(min(likely[t], trials.most_kept * widths[-1]), "right")) - 1
+        at = max(min(at, int((losses > trials.negligible(losses)).sum()) - 1), 0)
+        policy = (
+            problem.full if trials.untouched is None else np.full_like(likely, trials.untouched)
+        )
+        policy[t] = widths[at]
+        error = error_of(scorer.task, "distance", scorer.evaluator.outputs(policy, chunks), chunks)
+        losses = losses * trials.loss(error) / max(losses[at], 1e-30)
+        return replace(decisions[t], losses=losses, touched=int(cost.touched[t]))
 
-    def alone(t: int) -> Policy:
-        policy = trial.full
-        policy[t] = decisions[t].widths[tried(t)]
-        return policy
-
-    def scaled(t: int, outputs: Sequence[Any]) -> Decision:
-        losses = decisions[t].losses
-        error = error_of(subject.task, "distance", outputs, chunks)
-        # The distance levels off at 1; its odds keep growing with the damage.
-        odds = error / max(1 - error, 0.05)
-        return replace(decisions[t], losses=losses * odds / max(losses[tried(t)], 1e-30))
-
-    found = evaluator.each((alone(t), chunks) for t in range(len(decisions)))
-    return [scaled(t, y) for t, y in enumerate(progress.track(found, "probe", len(decisions)))]
+    return parallel.map(scaled, range(len(decisions)), progress.of("probe"))

@@ -2,18 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from amc.envs.problem import Policy, Score
+from amc import parallel
+from amc.cost.budgets import Budget
+from amc.data.resizing import Size
+from amc.data.splits import Splits
+from amc.envs.allocation import sensitivity
+from amc.envs.problem import Decision, Policy, Problem, Score
+from amc.envs.rewards import Reward
 from amc.errors import AmcError
 from amc.model.task import Task, is_table
+from amc.model.traced import TracedModel
+from amc.pruning.candidate import Candidate
 from amc.pruning.evaluator import Chunk, Evaluator
+from amc.search.space import SearchSpace
 from amc.settings import Error
-from amc.workflows.effort import Plan
 
 ErrorFunction = Callable[[Task, Sequence[Any], Sequence[Chunk]], float]
 
@@ -70,37 +80,99 @@ def error_of(task: Task, error: Error, outputs: Sequence[Any], chunks: Sequence[
     return float(np.clip(np.nan_to_num(ERRORS[error](task, outputs, chunks), nan=1.0), 0, 1))
 
 
-def episode_sets(chunks: Sequence[Chunk], plan: Plan, error: Error) -> list[Sequence[Chunk]]:
-    """The reward samples, in sets of as many as one episode is scored on."""
-    factor = 1 if error == "distance" else NOISY_ERROR_FACTOR
-    size = min(plan.episode // plan.chunk * factor, len(chunks))
-    return [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """It judges a space's candidates by one error, on a run's data."""
+
+    task: Task
+    error: Error
+    evaluator: Evaluator
+    data: Splits
+
+    @classmethod
+    def of(
+        cls,
+        space: SearchSpace,
+        original: TracedModel,
+        task: Task,
+        data: Splits,
+        error: Error | None,
+    ) -> "Scorer":
+        evaluator = Evaluator(original, space.build, task.forward, data.plan.chunk, data.plan.batch)
+        return cls(task, error or task.error, evaluator, data)
+
+    def at(self, size: Size | None) -> "Scorer":
+        """The same, for models that take smaller images. So does the original, in its chunks."""
+        if size is None:
+            return self
+        task = self.task.at(size)
+        return replace(self, task=task, evaluator=replace(self.evaluator, forward=task.forward))
+
+    @cached_property
+    def reward(self) -> list[Chunk]:
+        return self.evaluator.chunks(self.data.reward)
+
+    @cached_property
+    def selection(self) -> list[Chunk]:
+        return self.evaluator.chunks(self.data.selection)
+
+    @cached_property
+    def recalibration(self) -> list[Chunk]:
+        return self.evaluator.chunks(self.data.calibration[: self.data.plan.renorm])
+
+    def finish(self, policy: Sequence[int] | Policy) -> Candidate:
+        return self.evaluator.finish(np.asarray(policy), self.recalibration)
+
+    def error_of(self, model: nn.Module, chunks: Sequence[Chunk]) -> float:
+        outputs = self.evaluator.run(model, chunks)
+        return parallel.broadcast(error_of(self.task, self.error, outputs, chunks))
+
+    def scale_logits(self, model: nn.Module, size: Size | None) -> None:
+        """Scale the last layer so that class scores spread as the original's do, since a smaller
+        input can make a classifier far too sure."""
+        if size is None or not self.task.classifies:
+            return
+        chunks, table = self.selection, self.task.kind.table
+        run = partial(self.at(size).evaluator.run, model)
+        before, wanted = (table(torch.cat(y)) for y in (run(chunks), [c.reference for c in chunks]))
+        last = [layer for layer in self.evaluator.original.graph.layers if layer.flops][-1]
+        tensors = [x for name, x in model.named_parameters() if name in (last.weight, last.bias)]
+        saved, gain = [x.clone() for x in tensors], wanted.std(1).mean() / before.std(1).mean()
+        for tensor in tensors:
+            tensor.mul_(gain)
+        after = table(run(chunks[:1])[0])
+        if not torch.allclose(after, gain * before[: len(after)], 1e-3, 1e-3):
+            for tensor, value in zip(tensors, saved, strict=True):
+                tensor.copy_(value)
+
+    def problem(self, decisions: Sequence[Decision], budget: Budget, reward: Reward) -> Problem:
+        """What the env needs to play for this budget."""
+        problem = Problem(decisions, *budget.as_one(), costs=budget.costs, reward=reward)
+        score = RotatingScore(self, sensitivity(problem))
+        return replace(problem, score=score, build=lambda policy: self.finish(policy).model)
 
 
 class RotatingScore:
-    """Scores each policy on one of several sets of chunks, so that a search cannot overfit one.
+    """It scores each policy on one of several sets of chunks, so that a search cannot overfit one.
 
     Sets differ in difficulty more than good policies differ in error. So each set's error is
     corrected by how far the `anchor` policy's error on that set is from its mean over all sets.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        error: Error,
-        evaluator: Evaluator,
-        sets: Sequence[Sequence[Chunk]],
-        anchor: Policy,
-    ) -> None:
-        self.task, self.error, self.evaluator, self.sets = task, error, evaluator, sets
-        found = zip(evaluator.each((anchor, chunks) for chunks in sets), sets, strict=True)
-        errors = np.array([error_of(task, error, y, chunks) for y, chunks in found])
+    def __init__(self, scorer: Scorer, anchor: Policy) -> None:
+        chunks, plan, self.scorer = scorer.reward, scorer.data.plan, scorer
+        factor = 1 if scorer.error == "distance" else NOISY_ERROR_FACTOR
+        size = min(plan.episode // plan.chunk * factor, len(chunks))
+        self.sets = [chunks[i : i + size] for i in range(0, len(chunks) - size + 1, size)]
+        errors = np.array(parallel.map(lambda each: self._errors(anchor, each)[0], self.sets))
         self.difficulties = errors - errors.mean()
 
     def __call__(self, policy: Policy, rng: np.random.Generator) -> Score:
         drawn = int(rng.integers(len(self.sets)))
-        chunks = self.sets[drawn]
-        outputs = self.evaluator.outputs(policy, chunks)
-        error = error_of(self.task, self.error, outputs, chunks) - self.difficulties[drawn]
-        accuracy = 1 - error_of(self.task, "metric", outputs, chunks)
-        return Score(float(np.clip(error, 0, 1)), accuracy)
+        error, missed = self._errors(policy, self.sets[drawn])
+        return Score(float(np.clip(error - self.difficulties[drawn], 0, 1)), 1 - missed)
+
+    def _errors(self, policy: Policy, chunks: Sequence[Chunk]) -> tuple[float, float]:
+        task, outputs = self.scorer.task, self.scorer.evaluator.outputs(policy, chunks)
+        own = error_of(task, self.scorer.error, outputs, chunks)
+        return own, error_of(task, "metric", outputs, chunks)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from amc import parallel
 from amc.data.resizing import image_size, is_images
-from amc.parallel import ALONE, Team
 
 CROP = 5 / 7
 MIN_SIDE = 128
@@ -18,9 +18,7 @@ MIXED = 0.9
 """The share of the images that are mixed."""
 
 
-def augment(
-    batch: Any, small: bool, generator: torch.Generator, team: Team = ALONE, shift: float = 1 / 8
-) -> Any:
+def augment(batch: Any, small: bool, generator: torch.Generator, shift: float = 1 / 8) -> Any:
     """Move every image in the batch by up to `shift` of its side, and flip colour ones at random.
 
     With `small`, large images are cut to half their area instead, which halves the time a step.
@@ -28,7 +26,7 @@ def augment(
     if image_size(batch) is None:
         return batch
     count, channels, *size = next(filter(is_images, tree_leaves(batch))).shape
-    count, part = count * team.size, team.part(count * team.size)
+    count, part = count * parallel.size(), parallel.part(count * parallel.size())
     if small and min(size) >= MIN_SIDE:
         pad, crop = 0, [round(side * CROP / 32) * 32 for side in size]
     else:
@@ -47,9 +45,9 @@ def augment(
     return _on_images(transform, batch)
 
 
-def warp(batch: Any, generator: torch.Generator, team: Team = ALONE) -> Any:
+def warp(batch: Any, generator: torch.Generator) -> Any:
     """Zoom in or out, stretch and turn a little, and change a colour image's contrast and tint."""
-    if (draws := _draws(batch, 10, generator, team)) is None:
+    if (draws := _draws(batch, 10, generator)) is None:
         return batch
     skew, zoom, contrast, brightness, tint = (2 * draws - 1).split([4, 1, 1, 1, 3], 1)
     matrices = torch.eye(2).to(draws) + SKEW * skew.view(-1, 2, 2)
@@ -66,12 +64,12 @@ def warp(batch: Any, generator: torch.Generator, team: Team = ALONE) -> Any:
     return _on_images(transform, batch)
 
 
-def mix(batch: Any, generator: torch.Generator, team: Team = ALONE) -> tuple[Any, Tensor | None]:
+def mix(batch: Any, generator: torch.Generator) -> tuple[Any, Tensor | None]:
     """Blend some images with their partner, and give others a box out of it (mixup and CutMix).
 
     Also returns the share of each image that is its own, at least a half.
     """
-    if (draws := _draws(batch, 4, generator, team)) is None:
+    if (draws := _draws(batch, 4, generator)) is None:
         return batch, None
     kind, amount, top, left = draws.split(1, 1)
     rows, columns = (torch.linspace(0, 1, side).to(draws) for side in image_size(batch) or ())
@@ -91,10 +89,10 @@ def _on_images(transform: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return tree_map(lambda leaf: transform(leaf) if is_images(leaf) else leaf, batch)
 
 
-def _draws(batch: Any, count: int, generator: torch.Generator, team: Team) -> Tensor | None:
+def _draws(batch: Any, count: int, generator: torch.Generator) -> Tensor | None:
     """Uniform numbers for each image, as (images, count, 1, 1); None if there are no images."""
     if image_size(batch) is None:
         return None
     images = next(filter(is_images, tree_leaves(batch)))
-    total = len(images) * team.size
-    return torch.rand(total, count, 1, 1, generator=generator)[team.part(total)].to(images)
+    total = len(images) * parallel.size()
+    return torch.rand(total, count, 1, 1, generator=generator)[parallel.part(total)].to(images)

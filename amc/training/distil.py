@@ -1,6 +1,6 @@
 """What a student is asked to do: follow its teacher, inside as well as at the outputs."""
 
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,45 +10,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from amc import parallel
 from amc.data.resizing import Size, resized
-from amc.graph.channels import Layer
+from amc.graph import Layer
 from amc.graph.copying import clone
+from amc.graph.slicing import Mask
 from amc.model.device import set_format
-from amc.model.distance import Pool, distance
+from amc.model.distance import distance
 from amc.model.task import Task
+from amc.model.traced import TracedModel
 from amc.pruning.batch_norm import lines
 from amc.pruning.folding import Folded
-from amc.pruning.hooks import Call, Tap
-from amc.pruning.refit import Mask
+from amc.pruning.hooks import Call, LayerHook, by_weight
 from amc.training.augment import partners
+from amc.training.recipes import LossWeights
 
-
-@dataclass(frozen=True)
-class Weights:
-    """Of the terms of the loss."""
-
-    distance: float = 1.0
-    divergence: float = 0.3
-    features: float = 20.0
-    labels: float = 0.0
+Features = dict[tuple[str, int], Tensor]
+"""A layer's inputs, by the name of its weight and the number of the call."""
 
 
 @dataclass(frozen=True, eq=False)
-class Teacher:
-    task: Task
-    model: nn.Module
-    layers: Sequence[Layer]
-    differentiable: bool = True
-    """Whether gradients come back from the outputs. If not, only the features teach."""
-
-
-@dataclass(frozen=True, eq=False)
-class Lesson:
-    """A batch, and what the teacher makes of it."""
-
+class TeacherOutputs:
     batch: Any
     reference: Any
-    features: list[Tensor]
+    features: Features
     share: Tensor | None
     """How much of each image is its own, if they were mixed."""
 
@@ -63,70 +48,70 @@ class Student(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        teacher: Teacher,
+        teacher: TracedModel,
+        task: Task,
         keep: Mask | None = None,
         resolution: Size | None = None,
     ) -> None:
         super().__init__()
         self.model = clone(model).requires_grad_()
-        self.teacher, self.resolution = teacher, resolution
-        self.device = next(model.parameters()).device
+        self.teacher, self.task, self.resolution = teacher, task, resolution
         self.precision: torch.dtype | None = None
         """What both models compute in, if not float32."""
+        layers = list(by_weight(model, teacher.graph.layers).values())
         # torch 2.14 corrupts the heap in the backward of a strided 1×1 convolution on the CPU, when
         # it is channels-last and has fewer inputs than a vector register holds.
-        self._plain = self.device.type == "cpu" and any(
-            x.kernel == 1 < x.stride and model.get_parameter(x.weight).shape[1] < 16
-            for x in teacher.layers
+        self._plain = teacher.device.type == "cpu" and any(
+            x.kernel == 1 < x.stride and model.get_parameter(x.weight).shape[1] < 16 for x in layers
         )
         if self._plain:
             set_format(self.model, torch.contiguous_format)
         # What a widening layer reads is a narrow summary, like a residual stream: cheap to match.
-        mixing = [x for x in teacher.layers if x.flops and not x.depthwise]
+        mixing = [x for x in layers if x.flops and not x.depthwise]
         self._layers = [x for x in mixing if len(x.inputs) <= len(x.outputs)] + mixing[-1:]
         self._kept = {
-            x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=self.device)
+            x: torch.as_tensor(np.flatnonzero(keep[x.inputs]), device=teacher.device)
             for x in self._layers
             if keep is not None and not keep[x.inputs].all()
         }
-        self._folded = {each: Folded(each, teacher.layers) for each in (self.model, teacher.model)}
+        self._folded = {m: Folded(m, teacher.graph.layers) for m in (self.model, teacher.module)}
 
     def unfold(self) -> None:
-        """For a model that runs blocks again in its backward, where nothing is folded."""
+        """Fold no batch norm, for a model that runs blocks again in its backward."""
         self._folded[self.model] = Folded(self.model, [])
 
     @torch.no_grad()
-    def lesson(self, batch: Any, share: Tensor | None = None) -> Lesson:
+    def ask_teacher(self, batch: Any, share: Tensor | None = None) -> TeacherOutputs:
         if self._plain:
             batch = tree_map_only(Tensor, Tensor.contiguous, batch)
         shrunk = resized(batch, self.resolution)
-        reference, features = self._run(self.teacher.model, shrunk)
+        reference, features = self._run(self.teacher.module, shrunk)
         if self.resolution:
-            reference = self._run(self.teacher.model, batch)[0]
-        return Lesson(shrunk, reference, features, share)
+            reference = self._run(self.teacher.module, batch)[0]
+        return TeacherOutputs(shrunk, reference, features, share)
 
-    def forward(self, lesson: Lesson, weights: Weights, pool: Pool) -> Tensor:
-        """The loss."""
-        task, (outputs, features) = self.teacher.task, self._run(self.model, lesson.batch)
-        loss = features[0].new_zeros(())
+    def forward(self, wanted: TeacherOutputs, weights: LossWeights) -> Tensor:
+        """The loss. If no gradient comes back from the outputs, only the features teach."""
+        task, (outputs, features) = self.task, self._run(self.model, wanted.batch)
+        loss = torch.zeros((), device=self.teacher.device)
         if self.teacher.differentiable:
-            divergence = pool(task.divergence(outputs, lesson.reference).mean())
-            loss = weights.distance * task.kind.distance(outputs, lesson.reference, pool)
+            divergence = parallel.mean(task.divergence(outputs, wanted.reference).mean())
+            loss = weights.distance * task.kind.distance(outputs, wanted.reference, shared=True)
             loss = loss + weights.divergence * divergence.log1p()
             labelled = weights.labels and task.classifies
-            if labelled and (labels := task.targets(outputs, lesson.batch)) is not None:
-                logits, taught = map(task.kind.table, (outputs, lesson.reference))
-                loss = loss + weights.labels * _cross_entropy(logits, taught, labels, lesson.share)
+            if labelled and (labels := task.targets(outputs, wanted.batch)) is not None:
+                logits, taught = map(task.kind.table, (outputs, wanted.reference))
+                loss = loss + weights.labels * _cross_entropy(logits, taught, labels, wanted.share)
         if weights.features:
-            loss = loss + weights.features * distance(features, lesson.features, pool)
+            loss = loss + weights.features * _feature_distance(features, wanted.features)
         return loss
 
     @torch.no_grad()
-    def feature_error(self, lesson: Lesson, pool: Pool) -> float:
-        return float(distance(self._run(self.model, lesson.batch)[1], lesson.features, pool))
+    def feature_error(self, wanted: TeacherOutputs) -> float:
+        return float(_feature_distance(self._run(self.model, wanted.batch)[1], wanted.features))
 
-    def _run(self, model: nn.Module, batch: Any) -> tuple[Any, list[Tensor]]:
-        features = []
+    def _run(self, model: nn.Module, batch: Any) -> tuple[Any, Features]:
+        features, calls = Features(), Counter[Layer]()
 
         def visit(call: Call) -> Tensor:
             if call.unpooled is not None:
@@ -136,17 +121,25 @@ class Student(nn.Module):
             else:
                 x = lines(call.arguments["input"]).movedim(1, -1)
             x = x.flatten(0, -2)  # only a matrix has a quick way to select columns
-            cut = model is not self.model and call.layer in self._kept
-            features.append(x.index_select(1, self._kept[call.layer]) if cut else x)
+            if model is not self.model and call.layer in self._kept:
+                x = x.index_select(1, self._kept[call.layer])
+            features[call.layer.weight, calls[call.layer]] = x
+            calls[call.layer] += 1
             return call.run()
 
         with (
-            torch.autocast(self.device.type, self.precision, self.precision is not None),
+            torch.autocast(self.teacher.device.type, self.precision, self.precision is not None),
             self._folded[model],
-            Tap(model, self._layers, visit),
+            LayerHook(model, self._layers, visit),
         ):
-            found = self.teacher.task.forward(model, batch), features
+            found = self.task.forward(model, batch), features
         return tree_map_only(Tensor, _full_precision, found) if self.precision else found
+
+
+def _feature_distance(found: Features, wanted: Features) -> Tensor:
+    """Over the layers that both models ran, on inputs of the same shape."""
+    names = [name for name, x in found.items() if name in wanted and x.shape == wanted[name].shape]
+    return distance([found[name] for name in names], [wanted[name] for name in names], shared=True)
 
 
 def _full_precision(x: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
+from amc import parallel
 from amc.data import Batch, Samples
 from amc.data.batches import on_device
-from amc.parallel import Team
 
 MAX_READERS = 8
 READ_AHEAD_FROM = 4096
@@ -21,19 +21,14 @@ READ_AHEAD_FROM = 4096
 TRIAL_SAMPLES = 32
 
 
-class Feed:
+class Loader:
     """This process's part of each batch. `order` and `taken` are all of its state."""
 
     def __init__(
-        self,
-        samples: Samples,
-        size: int,
-        device: torch.device,
-        generator: torch.Generator,
-        team: Team,
+        self, samples: Samples, size: int, device: torch.device, generator: torch.Generator
     ) -> None:
         self.samples, self.size, self.device = samples, size, device
-        self.generator, self.team = generator, team
+        self.generator = generator
         self.seek(torch.zeros(0, dtype=torch.int64), 0)
 
     def seek(self, order: torch.Tensor, taken: int) -> None:
@@ -45,7 +40,7 @@ class Feed:
             self.seek(torch.randperm(len(self.samples), generator=self.generator), 0)
         if self._epoch is None:
             rows = self.order[: len(self.order) // self.size * self.size].view(-1, self.size)
-            self._epoch = self._read(rows[self.taken :, self.team.part(self.size)])
+            self._epoch = self._read(rows[self.taken :, parallel.part(self.size)])
         self.taken += 1
         return on_device(next(self._epoch), self.device)
 
@@ -66,7 +61,8 @@ class Feed:
         wanted = self.device.type == "cuda" and len(self.samples) >= READ_AHEAD_FROM
         if not (wanted and self._can_fork):
             return 0
-        return min((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MAX_READERS)
+        machine = int(os.environ.get("LOCAL_WORLD_SIZE", parallel.size()))
+        return min((os.cpu_count() or 1) // machine, MAX_READERS)
 
     @cached_property
     def _can_fork(self) -> bool:

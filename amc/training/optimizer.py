@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amc.pruning.refit import Mask
+from amc.graph.slicing import Mask
+from amc.pruning.hooks import by_weight
 from amc.pruning.statistics import Consumer, Statistics
 
 DAMPING = 0.1
 MAX_BIAS_SPREADS = 4
 MAX_VECTOR_WEIGHTS = 2**19
-"""A larger layer that sees one vector a sample is frozen: training it is slow, and overfits."""
+"""Larger fully connected layers are frozen, because they are slow to train and overfit."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Frame:
 
 
 class WhitenedAdam:
-    """A rate of 0.01 changes each layer's output by about 1% of its spread a step.
+    """A learning rate of 0.01 changes each layer's output by about 1% of its spread a step.
 
     A trained network's inputs are strongly correlated and its rows differ widely in scale, so plain
     Adam crawls along most directions. Calibration has already measured both: this runs Adam in
@@ -49,8 +50,9 @@ class WhitenedAdam:
 
     def __init__(self, model: nn.Module, statistics: Iterable[Statistics], keep: Mask) -> None:
         frames = {p: _Frame(p, _scale(model, name)) for name, p in model.named_parameters()}
-        for s in statistics:
-            layer = s.consumer.layer
+        by_layer = {s.consumer.layer: s for s in statistics}
+        for layer in by_weight(model, by_layer).values():
+            s = by_layer[layer]
             weight = model.get_parameter(layer.weight)
             if layer.size == (1, 1) and layer.flops > MAX_VECTOR_WEIGHTS:
                 weight.requires_grad_(False)
@@ -75,11 +77,11 @@ class WhitenedAdam:
         return found + [x for step in self.steps for x in self.adam.state[step].values()]
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, learning_rate: float) -> None:
         """Apply the gradients and clear them."""
         for frame, step in zip(self.frames, self.steps, strict=True):
             step.grad = None if frame.parameter.grad is None else frame.gradient()
-        self.adam.param_groups[0]["lr"] = rate
+        self.adam.param_groups[0]["lr"] = learning_rate
         self.adam.step()
         for frame, step in zip(self.frames, self.steps, strict=True):
             frame.move(step)

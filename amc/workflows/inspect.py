@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from amc.cost.latency import Runtime, latency_model, traffic_cost, write_probes
+from amc.cost.latency import Runtime, fit, probe_timings, traffic_cost, write_probes
 from amc.cost.model import Cost, FlopsCost, ParamsCost, Span
-from amc.envs.adapters import Adapter, rebuild, resolve
-from amc.errors import AmcError, users_code
-from amc.graph import ChannelGraph, trace
-from amc.graph.bounds import Bounded
+from amc.envs.adapters import Adapter, rebuild, resolve, task_of
+from amc.errors import AmcError
+from amc.graph import ChannelGraph
 from amc.model.device import pick_device
+from amc.model.traced import TracedModel, trace_model
 from amc.progress import SILENT, Progress
 
 
@@ -88,19 +87,20 @@ def inspect(
     """
     runtime = runtime or Runtime()
     pick_device(runtime.device)
-    model, example, graph = _traced(adapter, data)
-    flops, params = FlopsCost(graph), ParamsCost(graph, model)
+    original = _traced(adapter, data)
+    graph = original.graph
+    flops, params = FlopsCost(graph), ParamsCost(graph, original.module)
 
     latency, untimed = None, None
     latency_shares: Sequence[float | None] = [None] * len(graph.groups)
     try:
-        timed = latency_model(runtime, model, adapter.forward, example, graph, progress, timings)
+        seconds = probe_timings(runtime, original, adapter.forward, timings, progress)
     except AmcError as error:
         if timings is not None:  # then the fault is in the folder, not the model
             raise
         untimed = str(error)
     else:
-        cost = timed.cost(graph)
+        cost = (timed := fit(graph, runtime.batch, seconds)[0]).cost(graph)
         span = Span.of([timed.widths(group) for group in graph.groups], cost)
         latency = LatencyFacts(span.full / 1e9, span.floor, timed.step)
         latency_shares = _shares(graph, cost)
@@ -136,16 +136,18 @@ def probes(
     adapter: Adapter, data: Any, runtime: Runtime, folder: Path, progress: Progress = SILENT
 ) -> None:
     """Write the files that `inspect` and a latency budget take as `timings`, once timed."""
-    model, example, graph = _traced(adapter, data)
+    original = _traced(adapter, data)
+    model, example, graph = original.module, original.example, original.graph
     write_probes(folder, runtime, model, adapter.forward, example, graph, progress)
 
 
-def _traced(adapter: Adapter, data: Any) -> tuple[nn.Module, Any, ChannelGraph]:
+def _traced(adapter: Adapter, data: Any) -> TracedModel:
     build = cache(adapter.build)
-    example, model = adapter.example(adapter.samples(data, build=build)), build().eval()
-    with torch.no_grad(), users_code("running the model on the data"), Bounded():
-        adapter.forward(model, example)
-    return model, example, trace(model, adapter.forward, example, adapter.leave_alone)
+    example = adapter.example(adapter.samples(data, build=build))
+    with torch.no_grad():
+        return trace_model(
+            build(), task_of(adapter), example, pick_device("cpu"), adapter.leave_alone
+        )
 
 
 def _shares(graph: ChannelGraph, cost: Cost) -> list[float]:

@@ -17,21 +17,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from amc.cost.budgets import View
-from amc.data import Samples
+from amc import parallel
+from amc.data import CHUNK, Samples
+from amc.data.resizing import Size
 from amc.data.splits import Splits
 from amc.envs.allocation import sensitivity
-from amc.envs.problem import Allocation
 from amc.graph.copying import clone
 from amc.model.task import Task, is_table, joined
-from amc.model.traced import Traced
+from amc.model.traced import TracedModel
 from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
-from amc.report.summary import Drop
+from amc.report.summary import Drop, Metrics
 from amc.search.scoring import ERRORS
-from amc.workflows.drafting import Draft, Drafter
-from amc.workflows.effort import CHUNK
-from amc.workflows.pacing import ATTEMPTS
+from amc.workflows.effort import ATTEMPTS
+from amc.workflows.pruner import Pruner, Solution
+from amc.workflows.summary import Unseen
 
 RUNGS = (0.99, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.14, 0.1, 0.06, 0.03, 0.01, 0)
 """Shares of the cost at which the sensitivity rule is tried, until it has lost `CLEAR` points."""
@@ -115,13 +115,12 @@ def _jackknife(
     return whole, [groups * whole - (groups - 1) * drop(group != g) for g in range(groups)]
 
 
-def set_aside_rare(subject: Traced, splits: Splits, progress: Progress) -> Splits:
+def set_aside_rare(original: TracedModel, task: Task, splits: Splits, progress: Progress) -> Splits:
     """Take up to half of each rare class out of training, so that it can be judged on them."""
-    task = subject.task
 
     def members(samples: Samples) -> Iterator[Tensor | None]:
-        for batch in progress.track(samples.batches(CHUNK, subject.device), "classes"):
-            y = task.forward(subject.model, batch)
+        for batch in progress.track(samples.batches(CHUNK, original.device), "classes"):
+            y = task.forward(original.module, batch)
             yield task.kind.members(y, task.targets(y, batch)) if is_table(y) else None
 
     first = next(members(splits.decision))
@@ -136,76 +135,84 @@ def set_aside_rare(subject: Traced, splits: Splits, progress: Progress) -> Split
     rows = [
         row for c in decided.argsort() for row in table[:, c].nonzero()[: wanted[c], 0].tolist()
     ]
-    return splits.with_rare(list(dict.fromkeys(rows))[: len(splits.decision)])
+    return splits.with_rare(parallel.broadcast(list(dict.fromkeys(rows))[: len(splits.decision)]))
 
 
-def within_drop(drafter: Drafter, allowed: float) -> Draft:
-    """The smallest of a few drafts that stays within the drop. Until one does, each keeps more."""
-    prepared, watch, splits = drafter.prepared, drafter.pace.watch, drafter.prepared.splits
-    task, costing = prepared.subject.task, prepared.subject.costing
-    kind = "params" if prepared.settings.reward == "params" else "flops"
-    chunks = prepared.evaluator().chunks(splits.decision)
-    others = [*prepared.selection, *prepared.evaluator().chunks(splits.rare or splits.decision[:0])]
+def within_drop(pruner: Pruner, allowed: float) -> Solution:
+    """The smallest of a few models that stays within the drop. Until one does, each keeps more."""
+    scorer, run, task = pruner.scorer, pruner.run, pruner.scorer.task
+    kind = "params" if pruner.settings.reward == "params" else "flops"
+    chunks, full = scorer.evaluator.chunks(scorer.data.decision), pruner.costs.full[kind]
+    rare = scorer.evaluator.chunks(scorer.data.rare) if scorer.data.rare else []
+    every, scale = [*chunks, *scorer.selection, *rare], allowed / class_limit(allowed)
 
-    def judge(view: View, model: nn.Module) -> tuple[Comparison, float]:
-        """Also the worst class's loss, scaled so that its limit is `allowed` too."""
-        outputs = [view.forward(model, chunk.batch) for chunk in (*chunks, *others)]
-        worst = _worst_loss(task, outputs, [*chunks, *others]) * allowed / class_limit(allowed)
-        return Comparison.of(task, zip(outputs, chunks, strict=False)), worst
+    def judge(model: nn.Module, size: Size | None) -> tuple[Comparison, float]:
+        """The drop, and the worst class's, which is scaled so that its limit is `allowed` too."""
+        outputs = scorer.at(size).evaluator.run(model, every)
+        found = Comparison.of(task, zip(outputs, chunks, strict=False))
+        return parallel.broadcast((found, scale * _worst_loss(task, outputs, every)))
 
-    costs, rungs, worsts = zip(*_ladder(drafter, kind, judge, allowed), strict=True)
+    costs, rungs, worsts = zip(*_ladder(pruner, kind, judge, allowed), strict=True)
     law = _law(rungs, labelled=task.score((c.reference, c.batch) for c in chunks) is not None)
     inferred = [(1 + INFERENCE_ERROR) * law(rung.divergence) for rung in rungs]
     logs = np.log(np.maximum.accumulate(np.maximum(inferred, worsts)) + 1e-9)
-    gain, bounds = USUAL_GAIN if prepared.settings.recover else 1.0, dict[Draft, float]()
-    lightest = costing.full[kind] - 1
+    gain, bounds = USUAL_GAIN if pruner.settings.recover else 1.0, dict[Solution, float]()
     for attempt in count(1):
         limit = int(np.interp(math.log(AIM * allowed / gain), logs, costs))
-        tried = [draft.problem.limits[kind] for draft in bounds]
-        if tried and min(bounds.values()) > allowed:
-            if max(tried) == lightest or not drafter.pace.has_time_for_a_draft():
+        tried = [solution.budget.limits[kind] for solution in bounds]
+        if not tried:  # version 0.4.0 may have begun the run, with another first budget
+            begun = run.numbers(f"widths_{kind}")
+            limit = limit if limit in begun else next(iter(begun), limit)
+        elif min(bounds.values()) > allowed:
+            if max(tried) == full - 1 or run.seconds_left() < 0:
                 break
             # Give back a growing share of what was cut, until next to nothing is.
             share = min(0.05 * 2 ** (attempt - 2), 1)
-            limit = max(limit, math.ceil(max(tried) + share * (lightest - max(tried))))
+            limit = max(limit, math.ceil(max(tried) + share * (full - 1 - max(tried))))
         elif attempt > ATTEMPTS or any(abs(limit / each - 1) < 0.01 for each in tried):
             break
-        draft = drafter.draft({kind: limit})
-        found, worst = judge(draft.problem.view, draft.model)
-        bounds[draft] = bound = max(found.bound(law), worst)
-        note = f"At {limit / costing.full[kind]:.1%} of the {kind}, the drop is put at up to "
-        note += f"{found.bound(law):.1f} points"
-        points = worst * class_limit(allowed) / allowed
-        watch.note(note + (f", and {points:.1f} in the worst {task.kind.part}." if worst else "."))
+        solution = pruner.solve({kind: limit})
+        found, worst = judge(solution.candidate.model, solution.budget.size)
+        bounds[solution] = bound = max(found.bound(law), worst)
+        run.progress.note(
+            f"At {limit / full:.1%} of the {kind}, the drop is put at up to {found.bound(law):.1f} "
+            + (
+                f"points, and {worst / scale:.1f} in the worst {task.kind.part}."
+                if worst
+                else "points."
+            )
+        )
         if CLOSE_ENOUGH * allowed <= bound <= allowed:
             break
         gain = max(bound, 0.01) / math.exp(np.interp(limit, costs[::-1], logs[::-1]))
 
-    if passed := [draft for draft, bound in bounds.items() if bound <= allowed]:
-        return min(passed, key=lambda draft: draft.problem.limits[kind])
-    closest = min(bounds, key=bounds.__getitem__)
-    tried_all = "Even the lightest pruning" if max(tried) == lightest else "In the time, pruning"
+    if passed := [solution for solution, bound in bounds.items() if bound <= allowed]:
+        return min(passed, key=lambda solution: solution.budget.limits[kind])
+    tried_all = "Even the lightest pruning" if max(tried) == full - 1 else "In the time, pruning"
     shortfall = (
         f"{tried_all} was not shown to lose at most {allowed:g} points, and "
         f"{class_limit(allowed):g} in any one {task.kind.part}. This model came closest."
     )
-    return replace(closest, shortfall=shortfall)
+    return replace(min(bounds, key=bounds.__getitem__), shortfall=shortfall)
 
 
 def measured_drop(
-    drafter: Drafter, task: Task, draft: Draft, samples: Samples, scores: Sequence[float | None]
+    pruner: Pruner, solution: Solution, unseen: Unseen, table: dict[str, Metrics]
 ) -> Drop | None:
-    """The drop between the original's and the draft's `scores`, or else in agreement."""
-    evaluator, view = drafter.prepared.evaluator(), draft.problem.view
-    starts = drafter.pace.watch.track(range(0, len(samples), evaluator.chunk), "measure")
-    chunks = (evaluator.chunks(samples[i : i + evaluator.chunk])[0] for i in starts)
-    (before, after), metric = scores, task.metric
+    """The drop between the table's scores, or else in agreement, with its interval."""
+    evaluator, samples, task = pruner.scorer.evaluator, unseen.samples, unseen.task
+    before, after, metric = table["original"].score, table[solution.stage].score, task.metric
     if before is None or after is None:
-        if not is_table(drafter.prepared.selection[0].reference):
+        if not is_table(pruner.scorer.selection[0].reference):
             return None  # the test data has nothing to score
         task = replace(task, has_targets=False, own_score=None)
         metric = task.metric if task.kind.name == "unknown" else "agreement"
-    found = Comparison.of(task, ((view.forward(draft.model, c.batch), c) for c in chunks))
+    starts = pruner.run.progress.track(range(0, len(samples), evaluator.chunk), "measure")
+    chunks = (evaluator.chunks(samples[i : i + evaluator.chunk])[0] for i in starts)
+    forward, model = task.at(solution.budget.size).forward, solution.candidate.model
+    found = parallel.lead(
+        lambda: Comparison.of(task, ((forward(model, c.batch), c) for c in chunks))
+    )
     half = (1.96 + 2.4 / max(found.batches - 1, 1)) * found.error  # close to Student's t
     enough = 100 * math.ceil(len(samples) * (1.96 * found.error) ** 2 / 100)
     if before is None or after is None:
@@ -252,33 +259,32 @@ def _law(rungs: Sequence[Comparison], labelled: bool) -> Callable[[float], float
 
 
 def _ladder(
-    drafter: Drafter,
+    pruner: Pruner,
     kind: str,
-    judge: Callable[[View, nn.Module], tuple[Comparison, float]],
+    judge: Callable[[nn.Module, Size | None], tuple[Comparison, float]],
     allowed: float,
 ) -> Iterator[tuple[int, Comparison, float]]:
     """Ever cheaper models: first smaller inputs, for as long as they lose little, then pruning."""
-    prepared = drafter.prepared
-    costing, (view, *smaller) = prepared.subject.costing, prepared.subject.costing.views
+    costs, (size, *smaller) = pruner.costs, pruner.costs.sizes
 
-    def compare(view: View, model: nn.Module) -> tuple[Comparison, float]:
-        if view.size:
-            prepared.temper(model, view)
-        return judge(view, model)
+    def compare(model: nn.Module, size: Size | None) -> tuple[Comparison, float]:
+        pruner.scorer.scale_logits(model, size)
+        return judge(model, size)
 
-    for candidate in smaller if kind == "flops" else ():
-        found, worst = compare(candidate, clone(prepared.subject.model))
+    for trial in smaller if kind == "flops" else ():
+        found, worst = compare(clone(pruner.original.module), trial)
         if max(found.points, worst) > allowed / 2:
             break
-        view = candidate
-        yield costing.spans(view)[kind].full, found, worst
+        yield costs.spans(size := trial)[kind].full, found, worst
 
-    span = costing.spans(view)[kind]
-    problem = prepared.problem({kind: max(span.budget(0.7), span.least)}, view)
-    for share in drafter.pace.watch.track(RUNGS, "budget"):
+    span, scorer = costs.spans(size)[kind], pruner.scorer.at(size)
+    problem = pruner.pose(pruner.budget({kind: max(span.budget(0.7), span.least)}, size), scorer)
+    for share in pruner.run.progress.track(RUNGS, "budget"):
         limit = max(span.budget(share), span.least)
-        widths = sensitivity(Allocation(problem.decisions, problem.cost, limit))
-        found, worst = compare(view, problem.evaluator.finish(widths, problem.renorm[:1]))
+        policy = sensitivity(replace(problem, budget=limit))
+        found, worst = compare(
+            scorer.evaluator.finish(policy, scorer.recalibration[:1]).model, size
+        )
         yield limit, found, worst
         if limit == span.least or found.points > max(CLEAR, 3 * allowed):
             return

@@ -1,44 +1,38 @@
-"""A whole run: examine, prepare, draft a model for each budget, conclude."""
+"""`amc train`: a pruned model for each budget."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from amc.cluster import hire
-from amc.compression.source import Source
+from amc.cost.budgets import CostModel
+from amc.cost.latency import fit, probe_timings
 from amc.cost.model import Limits
-from amc.data import Samples
-from amc.data.fingerprint import fingerprint
 from amc.data.reading import read_ahead
-from amc.data.splits import Splits
 from amc.envs.adapters import Adapter
-from amc.envs.adapters.named import NamedAdapter
-from amc.envs.adapters.options import restore_cropping
-from amc.envs.adapters.user import as_given
 from amc.errors import AmcError
-from amc.model.device import working
-from amc.model.traced import examine, settled
-from amc.progress import SILENT, Progress, Stopwatch
+from amc.model.resolution import Resolutions
+from amc.model.task import Task, is_table
+from amc.model.traced import TracedModel
 from amc.result import Result
-from amc.settings import Settings, is_several, names_code
-from amc.storage.changes import weights_hash
+from amc.settings import Settings, is_several
 from amc.storage.files import check_writable, free_path
-from amc.storage.run import Job
-from amc.workflows.conclusion import conclude
-from amc.workflows.drafting import Draft, Drafter
-from amc.workflows.effort import Plan, make_plan, plan_as_before
+from amc.storage.run import Run, Saver
+from amc.workflows.effort import plan_pruning
+from amc.workflows.inputs import Source, open_inputs, split_data
+from amc.workflows.latency import runtime_of
 from amc.workflows.max_drop import set_aside_rare, within_drop
-from amc.workflows.pacing import Pace, TimedPace
-from amc.workflows.problems import Prepared, gather
-from amc.workflows.saved import open_source, run_path
+from amc.workflows.pruner import Pruner
+from amc.workflows.request import Inputs, open_request
+from amc.workflows.results import results_of
 
 
 def prune(
-    model: str | nn.Module | Adapter | None = None,
+    model: str | Path | nn.Module | Adapter | None = None,
     data: Any = None,
     *,
     test_data: Any = None,
@@ -55,107 +49,60 @@ def prune(
 
     `data` and `test_data` are each a path, a tensor of inputs, a Dataset or a DataLoader. Without
     `data`, images are synthesised from the model. `test_data` is used only for the final figures.
-
     `model` may be the path of a run, which is then pruned again. For a run of your own class, that
-    path is `run`, and `model` is the class's unpruned instance. With `out`, the run keeps its work in that folder and is saved there. `resume` continues such a
+    path is `run`, and `model` is an unpruned instance.
+
+    With `out`, the run keeps its work in that folder and is saved there. `resume` continues such a
     run, which remembers its settings and paths but not Python objects.
 
-    Returns a `Result` or, where a budget is a list, a list of them in the same order.
+    Returns a `Result` or, where a budget is a list, a list of them in the same order. Under
+    torchrun, only the first process gets them.
     """
-    given = {"run": run, "model": model, "data": data, "test_data": test_data, "weights": weights}
-    given |= {"input_size": input_size, "mean": mean, "std": std}
-    with Job(Settings, given | settings, out, resume) as job:
-        results = run_job(job)
-        if job.folder:
-            job.publish({result.label: result.save for result in results}, results[0].adapter.name)
+    inputs = Inputs(run, model, weights, data, test_data, input_size, mean, std)
+    with open_request(Settings, vars(inputs) | settings, out, resume) as request:
+        if (results := request.perform(prune_model)) is None:
+            return None
+        if request.run.folder:
+            request.run.publish({r.label: r.save for r in results}, results[0].adapter.name)
     return results if results[1:] or any(map(is_several, settings.values())) else results[0]
 
 
-def run_job(
-    job: Job[Settings], progress: Progress = SILENT, default_folder: bool = False
-) -> list[Result]:
-    settings, watch = job.settings, Stopwatch(progress)
-    with working(settings.seed, settings.device):
-        _check_tensorboard(settings.tensorboard)
-        path, source = _open_model(job, default_folder)
-        adapter, build = source.adapter, lambda: source.model
-        samples, test = _open_data(job, source, watch)
-        with hire(settings.workers, watch, settings.device) as workers:
-            journal = job.journal
-            subject = examine(adapter, samples, settings, test, watch, journal, build)
-            job.check("architecture", lambda: {"architecture": subject.graph.signature()})
-            if settings.time_limit is None:
-                pace = Pace(make_plan(subject.graph, samples, settings), settings, watch)
-            else:
-                pace = TimedPace(subject, samples, test, settings, watch, journal)
-            seed = settings.seed
-            if path and samples:  # only what the earlier run held out is unseen
-                before, seed = plan_as_before(path, subject.graph, samples)
-                pace.plan = replace(pace.plan, check=min(pace.plan.check, before.check))
-            if test is not None:
-                read_ahead([test], watch, "read test data")
-            splits = gather(subject, samples, pace.plan, seed, watch, journal)
-            no_weights = names_code(job.inputs["model"]) and not (path or job.inputs["weights"])
-            subject = settled(subject, splits, test, watch, no_weights)
-            if settings.max_drop is not None:
-                splits = set_aside_rare(subject, splits, watch)
-            if samples is not None:
-                read_ahead(_sure_to_be_used(splits, pace.plan, settings), watch, "read data")
+def prune_model(inputs: Inputs, settings: Settings, run: Run) -> list[Result]:
+    source, pruner, budgets = prepare(inputs, settings, run)
 
-            prepared = Prepared(subject, splits, pace.plan, settings, watch, journal, workers)
-            drafter = Drafter(prepared, pace, source)
-            with journal.on_interrupt(drafter.best_so_far):
-                if settings.max_drop is None:
-                    drafts = _draft_each(drafter, subject.costing.budgets)
-                else:
-                    drafts = [within_drop(drafter, settings.max_drop)]
-                return conclude(drafter, drafts, test, seed)
+    def best_so_far() -> Saver | None:
+        if pruner.best_so_far is None:
+            return None
+        run.progress.note("Saving the best model so far. Ctrl-C again skips that.")
+        best = pruner.best_so_far()
+        return source.finished(pruner.original, best.candidate, best.budget.size).write
+
+    with run.on_interrupt(best_so_far):
+        if settings.max_drop is not None:
+            return results_of(source, pruner, [within_drop(pruner, settings.max_drop)])
+        # The middle budget goes first, since what the agent learns there serves the others.
+        order = sorted(range(len(budgets)), key=lambda i: sum(budgets[i].values()))
+        order.insert(0, order.pop(len(order) // 2))
+        solutions = {i: pruner.solve(budgets[i]) for i in order}
+        return results_of(source, pruner, [solutions[i] for i in range(len(budgets))])
 
 
-def _open_model(job: Job[Settings], default_folder: bool) -> tuple[Path | None, Source]:
-    """The model to prune, and the run that it is from, if any."""
-    inputs, began = job.inputs, job.journal.get("inputs")
-    path, model = inputs["run"] and Path(inputs["run"]).expanduser(), inputs["model"]
-    if path is None and (path := run_path(model)):
-        model = None
-    elif path is None and model is None:
-        raise AmcError("name a model to prune, or a run to resume")
-    options = (inputs[name] for name in ("weights", "input_size", "mean", "std"))
-    source = open_source(path, model, *options)
-    if began and began["weights"] != weights_hash(source.model)[:16] and not path:
-        source = Source.of_model(as_given(source.adapter))  # version 0.4.0 may have begun the run
-    if began and isinstance(source.adapter, NamedAdapter):
-        restore_cropping(source.adapter, began["preprocessing"] or {})
-    if default_folder:
-        name = path.resolve().name if path else source.adapter.name
-        job.claim_default(f"{name}-{job.settings.labels()[0]}")
-    return path, source
-
-
-def _open_data(
-    job: Job[Settings], source: Source, progress: Progress
-) -> tuple[Samples | None, Samples | None]:
-    """The samples and the test samples. A resumed run is refused if any input has changed."""
-    data, test_data = job.inputs["data"], job.inputs["test_data"]
-    samples, test = source.samples(data, progress), source.samples(test_data, progress, test=True)
-    job.check(
-        "inputs",
-        lambda: {
-            "weights": weights_hash(source.model)[:16],
-            "preprocessing": source.adapter.preprocessing,
-            "data": fingerprint(data, samples),
-            "test data": fingerprint(test_data, test),
-        },
-    )
-    return samples, test
-
-
-def _draft_each(drafter: Drafter, budgets: list[Limits]) -> list[Draft]:
-    """The middle budget goes first, since what the agent learns there serves the others."""
-    order = sorted(range(len(budgets)), key=lambda i: sum(budgets[i].values()))
-    order.insert(0, order.pop(len(order) // 2))
-    drafts = {i: drafter.draft(budgets[i]) for i in order}
-    return [drafts[i] for i in range(len(budgets))]
+def prepare(inputs: Inputs, settings: Settings, run: Run) -> tuple[Source, Pruner, list[Limits]]:
+    """All that comes before the first budget. Whatever can be refused is, before any slow work."""
+    _check_tensorboard(settings.tensorboard)
+    source, task, original = open_inputs(inputs, settings, run, trains=settings.recover)
+    task = _check_settings(source, task, original, settings)
+    costs = _cost_model(source, task, original, settings, run)
+    budgets = costs.resolve(settings.budgets())
+    plan, seed = plan_pruning(source, task, original, settings, run)
+    task, data = split_data(source, task, original, plan, seed, run)
+    if settings.max_drop is not None:
+        data = set_aside_rare(original, task, data, run.progress)
+    if source.samples is not None:
+        whole = settings.recover and plan.recovery_steps * plan.chunk >= len(data.training)
+        used = [data.training] if whole else [data.reward, data.calibration]
+        read_ahead([data.check, data.selection, data.decision, *used], run.progress, "read data")
+    return source, Pruner(original, task, data, costs, settings, run, source.adapter.name), budgets
 
 
 def _check_tensorboard(folder: str | None) -> None:
@@ -165,7 +112,37 @@ def _check_tensorboard(folder: str | None) -> None:
         check_writable(free_path(Path(folder, "run").expanduser()))
 
 
-def _sure_to_be_used(splits: Splits, plan: Plan, settings: Settings) -> list[Samples]:
-    whole = settings.recover and plan.recovery_steps * plan.chunk >= len(splits.training)
-    rest = [splits.training] if whole else [splits.reward, splits.calibration]
-    return [splits.check, splits.selection, splits.decision, *rest]
+def _check_settings(source: Source, task: Task, original: TracedModel, settings: Settings) -> Task:
+    """Raise unless they suit the model. Asking for a top-k error says that it is a classifier."""
+    if not original.graph.groups:
+        reason = next((f": {name}: {why}" for name, why in original.graph.frozen.items()), "")
+        raise AmcError(f"the model has no channels that can be pruned{reason}")
+    outputs = task.forward(original.module, original.example)
+    if settings.max_drop and not (is_table(outputs) or task.own_score):
+        raise AmcError(
+            "--max-drop needs one row of outputs a sample, or an adapter with a score of its own"
+        )
+    if settings.error not in ("top1", "top5"):
+        return task
+    if not source.adapter.is_logits(outputs):
+        raise AmcError(f"the {settings.error} error needs a model whose outputs are class scores")
+    return replace(task, is_logits=source.adapter.is_logits)
+
+
+def _cost_model(
+    source: Source, task: Task, original: TracedModel, settings: Settings, run: Run
+) -> CostModel:
+    resolutions = Resolutions(original, task.forward, source.adapter.leave_alone)
+    asked = settings.budgets()
+    costs = CostModel(resolutions, size := resolutions.first(settings.resolution))
+    if settings.latency is not None:
+        if settings.resolution != "auto":  # the other limits need not wait for the timings
+            costs.resolve(asked)
+        runtime = runtime_of(settings, original)
+        folder = Path(settings.timings).expanduser() if settings.timings else None
+        timing = partial(probe_timings, runtime, original, task.forward, folder, run.progress)
+        latency, _ = fit(original.graph, runtime.batch, run.cached("timings", timing))
+        costs = CostModel(resolutions, size, latency)
+    if settings.resolution == "auto":
+        costs.add_smaller_sizes(asked, run.progress)
+    return costs

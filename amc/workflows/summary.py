@@ -11,33 +11,43 @@ from amc.data import Samples
 from amc.data.resizing import Size
 from amc.data.splits import Splits
 from amc.model.task import Task
-from amc.model.traced import Traced
+from amc.model.traced import TracedModel
 from amc.progress import Progress
-from amc.report.summary import Figures, Summary
+from amc.pruning.candidate import Candidate, channels_of
+from amc.report.summary import Metrics, Summary
+from amc.storage.run import Run
+from amc.workflows.inputs import Source
 from amc.workflows.measure import measure
 
 NEAR_CHANCE = 0.15
-"""Of the original's skill."""
+"""A model is near chance if it keeps less than this share of the original's skill."""
+
+
+def kept_widths(original: TracedModel, candidate: Candidate) -> dict[str, tuple[int, int]]:
+    """The channels that each group keeps, and all its channels."""
+    kept = channels_of(original.graph, candidate.keep)
+    return {group.name: (len(kept[group.name]), group.channels) for group in original.graph.groups}
 
 
 @dataclass(frozen=True, eq=False)
 class Unseen:
     """The samples that a run reports on."""
 
-    subject: Traced
+    source: Source
     task: Task
+    original: TracedModel
+    data: Splits
     samples: Samples
-    source: Literal["test", "held-out", "synthetic"]
+    kind: Literal["test", "held-out", "synthetic"]
     overlap: int
 
     @classmethod
-    def of(cls, subject: Traced, splits: Splits, test: Samples | None, synthetic: bool) -> "Unseen":
-        samples, is_test, overlap = splits.unseen(test)
+    def of(cls, source: Source, task: Task, original: TracedModel, data: Splits) -> "Unseen":
+        samples, is_test, overlap = data.unseen()
         if is_test:
-            return cls(subject, subject.test_task or subject.task, samples, "test", overlap)
-        return cls(
-            subject, subject.task, samples, "synthetic" if synthetic else "held-out", overlap
-        )
+            task = replace(task.on_test or task, untrained=task.untrained)
+        kind: Any = "test" if is_test else "synthetic" if data.plan.synthetic else "held-out"
+        return cls(source, task, original, data, samples, kind, overlap)
 
     def measure(
         self,
@@ -45,31 +55,49 @@ class Unseen:
         progress: Progress,
         sizes: Mapping[str, Size | None] = {},
         share: bool = False,
-    ) -> dict[str, Figures]:
+    ) -> dict[str, Metrics]:
         """Synthetic images say nothing of how often a model is right on real ones."""
-        model, device = self.subject.model, self.subject.device
+        model, device = self.original.module, self.original.device
         found = measure(self.task, model, models, self.samples, device, progress, sizes, share)
-        if self.source != "synthetic":
+        if size := self.source.size:
+            found = {
+                name: replace(f, resolution=f.resolution or [*size]) for name, f in found.items()
+            }
+        if self.kind != "synthetic":
             return found
         return {name: replace(f, agreement=None, worst=None) for name, f in found.items()}
 
-    def summary(self, models: dict[str, Figures], *missed: str | None, **fields: Any) -> Summary:
+    def summary(
+        self,
+        models: dict[str, Metrics],
+        widths: dict[str, tuple[int, int]],
+        counts: Mapping[str, int],
+        run: Run,
+        *missed: str | None,
+        **fields: Any,
+    ) -> Summary:
         """`missed` says how the last of `models` misses what was asked."""
         ruin = self._ruin(models["original"], list(models.values())[-1])
+        fields.setdefault("frozen", self.original.graph.frozen)
         return Summary(
             shortfall=" ".join(filter(None, (ruin, *missed))) or None,
             models=models,
             metric=self.task.metric,
-            measured_on=self.source,
+            measured_on=self.kind,
             samples=len(self.samples.without_skipped()),
+            widths=widths,
+            counts={"samples": len(self.data)} | {k: int(n) for k, n in counts.items() if n},
+            seconds=run.progress.seconds(),
+            split_seed=self.data.seed,
             outputs=self.task.kind.name,
             overlap=self.overlap,
-            unrun=self.subject.graph.unrun,
+            unrun=self.original.graph.unrun,
+            pruned_before=self.source.earlier is not None,
             **fields,
         )
 
-    def _ruin(self, original: Figures, final: Figures) -> str | None:
-        if self.subject.untrained:
+    def _ruin(self, original: Metrics, final: Metrics) -> str | None:
+        if self.task.untrained:
             return "The original was never trained: its batch norms have seen no data."
         if not math.isfinite(final.divergence):
             return "The model gives NaN or infinity on some samples."

@@ -17,12 +17,12 @@ from amc.data.batches import default_forward, targets_of
 from amc.data.datasets import from_object
 from amc.data.folders import from_folder
 from amc.data.images import Preprocessing
+from amc.data.samples import CHUNK
 from amc.errors import AmcError, users_code
 from amc.graph.copying import clone, move
 from amc.graph.transient import stateless
 from amc.model.kinds import Classes, Outputs
 from amc.model.task import Task
-from amc.workflows.effort import CHUNK
 
 PREPROCESSING = ("input_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 

@@ -25,7 +25,7 @@ from amc.cli.parsing import UsageError, given, parse
 from amc.cli.tables import print_summary
 from amc.envs.adapters import resolve
 from amc.envs.adapters.families.builtin import LeNet5
-from amc.report.summary import Figures, Summary
+from amc.report.summary import Metrics, Summary
 
 
 @pytest.fixture(scope="module")
@@ -205,7 +205,7 @@ def test_every_setting_is_in_the_manual():
     ],
 )
 def test_the_summary_fits_80_columns_and_says_what_it_measured(measured_on, score, says):
-    widest = Figures(999_990_000, 999_990_000, 999_990_000, score, 1.0, divergence=1.23e-05)
+    widest = Metrics(999_990_000, 999_990_000, 999_990_000, score, 1.0, divergence=1.23e-05)
     models = {"original": widest, "sensitivity": replace(widest, thop_flops=None)}
     console = Console(width=80, file=io.StringIO(), markup=False)
     print_summary(

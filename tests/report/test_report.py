@@ -8,10 +8,10 @@ import matplotlib
 import pytest
 
 from amc.report.page import render
-from amc.report.summary import Drop, Episode, Figures, Summary
+from amc.report.summary import Drop, Episode, Metrics, Summary
 
-ORIGINAL = Figures(300_000_000, None, 3_500_000, 0.72, 1.0, 0.0, latency=0.009)
-PRUNED = Figures(150_000_000, None, 2_100_000, 0.655, 0.8, 0.25, latency=0.005)
+ORIGINAL = Metrics(300_000_000, None, 3_500_000, 0.72, 1.0, 0.0, latency=0.009)
+PRUNED = Metrics(150_000_000, None, 2_100_000, 0.655, 0.8, 0.25, latency=0.005)
 SMALLER = replace(ORIGINAL, flops=149_000_000, score=0.6, latency=None, resolution=[160, 128])
 SUMMARY = Summary(
     models={"original": ORIGINAL, "resolution": SMALLER, "pruned": PRUNED},
@@ -114,7 +114,7 @@ def test_the_curve_uses_the_budgeted_cost_and_the_best_measure_known(budget, cha
 
 
 def test_the_barest_summary_leaves_sections_out():
-    alone = Figures(1, None, 1, None, None, 0.0)
+    alone = Metrics(1, None, 1, None, None, 0.0)
     page = Page(
         render("net", Summary({"pruned": alone}, "", "synthetic", 2, {}, {}, {}, {}), [], "")
     )

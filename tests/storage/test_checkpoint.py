@@ -15,7 +15,7 @@ from torch import nn
 
 import amc
 from amc.envs.adapters import resolve
-from amc.report.summary import Episode, Figures, Summary
+from amc.report.summary import Episode, Metrics, Summary
 from amc.storage.changes import weights_hash
 from amc.storage.files import check_writable
 
@@ -26,7 +26,7 @@ def make_result():
     torch.manual_seed(0)
     original, pruned = Net().eval(), Net(4, bias=True)
     pruned(INPUTS)
-    figures = Figures(flops=1, thop_flops=None, params=1, score=None, agreement=1, divergence=0)
+    figures = Metrics(flops=1, thop_flops=None, params=1, score=None, agreement=1, divergence=0)
     summary = Summary({"pruned": figures}, "top-1", "held-out", 2, {"conv": (4, 6)}, {}, {}, {})
     episodes = [Episode(error=0.5, flops=1, reward=0.0, widths=[4])] * 2
     kept = {"conv": [0, 1, 3, 4]}

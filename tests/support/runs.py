@@ -5,8 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import amc
 from amc.progress import Progress
-from amc.storage.run import Job
-from amc.workflows import prune as pipeline
+from amc.workflows.prune import prune_model
+from amc.workflows.request import open_request
 
 
 def prune(model, data, **options):
@@ -14,8 +14,8 @@ def prune(model, data, **options):
 
 
 def run_with(progress, model, data, settings):
-    with Job(amc.Settings, {"model": model, "data": data, **vars(settings)}) as job:
-        return pipeline.run_job(job, progress)
+    with open_request(amc.Settings, {"model": model, "data": data, **vars(settings)}) as request:
+        return request.perform(prune_model, progress)
 
 
 def flops_of(model, *inputs):

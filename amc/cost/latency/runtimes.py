@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from amc import parallel
 from amc.cost.latency.time_probes import interleave, open_session
 from amc.data import Batch, Forward
 from amc.data.seeding import seeded
 from amc.errors import AmcError, first_line
-from amc.exporting.onnx_graph import feed, sketch_onnx, to_onnx
-from amc.exporting.program import portable
+from amc.exporting.onnx_graph import feed, to_onnx
 from amc.graph.copying import move
-from amc.model.device import pick_device
+from amc.model.device import pick_device, portable
 from amc.progress import SILENT, Progress
 
 _TITLES = {"onnx": "ONNX Runtime", "torch": "PyTorch"}
@@ -75,22 +75,28 @@ def time_together(
     forward: Forward,
     models: Mapping[str, tuple[nn.Module, Batch]],
     progress: Progress = SILENT,
-    as_exported: bool = False,
 ) -> dict[str, float]:
-    """The seconds that each model takes for one batch, timed in turns.
+    """The seconds that each model takes for one batch. The leader times them in turns.
 
-    Each comes with an example of two samples, and is not changed. Unless `as_exported`, a quicker
-    converter than that of `amc export` is tried first.
+    Each comes with an example of two samples, and is not changed.
     """
-    prepare = partial(_onnx_call, as_exported) if runtime.name == "onnx" else _torch_call
+    given = [(model, forward, runtime.batch_of(example)) for model, example in models.values()]
+
+    def timed() -> dict[str, float]:
+        with _explained(runtime):
+            if runtime.name == "onnx":
+                pairs = zip(graphs, given, strict=True)
+                calls = [_session_call(runtime, graph, batch) for graph, (*_, batch) in pairs]
+            else:
+                calls = [_torch_call(runtime, *each) for each in progress.track(given, "time")]
+            with _threads(runtime), torch.inference_mode():
+                return interleave(dict(zip(models, calls, strict=True)))
+
     # How often a model runs depends on the clock, so it must not draw from the caller's generators.
-    with seeded(0), _explained(runtime):
-        calls = {
-            name: prepare(runtime, model, forward, runtime.batch_of(example))
-            for name, (model, example) in progress.track(models.items(), "time")
-        }
-        with _threads(runtime), torch.inference_mode():
-            return interleave(calls)
+    with seeded(0):
+        if runtime.name == "onnx":
+            graphs = parallel.map(lambda each: to_onnx(*each), given, progress.of("time"))
+        return parallel.lead(timed)
 
 
 def time_files(runtime: Runtime, files: Sequence[Path], example: Batch) -> dict[Path, float]:
@@ -114,16 +120,6 @@ def _explained(runtime: Runtime) -> Iterator[None]:
 def _session_call(runtime: Runtime, graph: bytes, batch: Batch) -> Callable[[], object]:
     session = open_session(graph, runtime.threads)
     return partial(session.run, None, feed(session, batch))
-
-
-def _onnx_call(
-    as_exported: bool, runtime: Runtime, model: nn.Module, forward: Forward, batch: Batch
-) -> Callable[[], object]:
-    first, second = (to_onnx, sketch_onnx) if as_exported else (sketch_onnx, to_onnx)
-    with suppress(Exception):  # ONNX Runtime has no one error type; a real fault shows again below
-        (call := _session_call(runtime, first(model, forward, batch), batch))()
-        return call
-    return _session_call(runtime, second(model, forward, batch), batch)
 
 
 def _torch_call(

@@ -1,4 +1,4 @@
-"""Between command lines and the jobs that can be resumed. Nothing here imports PyTorch."""
+"""The commands that a run suggests to its user. Nothing here imports PyTorch."""
 
 import os
 import shutil
@@ -7,25 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from amc.cli.arguments import Finetune, Train
-from amc.cli.parsing import given, option_values
+from amc.cli.parsing import option_values
 from amc.errors import command_line
-from amc.settings import Settings, Tuning, names_code
+from amc.settings import names_code
 from amc.storage.files import UNFINISHED, best_so_far
-from amc.storage.run import PATHS, Job
+from amc.workflows.request import PATHS, Request
 
 
-def job_of(args: Train | Finetune) -> Job[Any]:
-    options = given(args)
-    out, resume = options.pop("out", None), options.pop("resume", None)
-    if isinstance(args, Train):
-        return Job(Settings, options, out, resume)
-    leader = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK") == "0"
-    return Job(Tuning, options, out, resume, leader)
-
-
-def command_of(args: Train | Finetune, job: Job[Any]) -> str:
+def command_of(args: Train | Finetune, request: Request[Any]) -> str:
     """The command line that gives this run, less its folder, which can be used only once."""
-    words, values = ["amc", job.settings.VERB], job.inputs | vars(job.settings)
+    words, values = ["amc", request.settings.VERB], vars(request.inputs) | vars(request.settings)
     for name, default in option_values(type(args)).items():
         flag, value = name.replace("_", "-"), values.get(name)
         if value is None or value == default:
@@ -39,18 +30,22 @@ def command_of(args: Train | Finetune, job: Job[Any]) -> str:
     return command_line(*words)
 
 
-def next_steps(job: Job[Any]) -> list[str]:
-    """What an interrupted job has left, and how to go on."""
-    if job.folder is None or not (job.folder / UNFINISHED).exists():
+def next_steps(request: Request[Any]) -> list[str]:
+    """What an interrupted run has left, and how to go on."""
+    if request.run.folder is None or not (request.run.folder / UNFINISHED).exists():
         return []
-    lines = [f"The best model so far opens as {job.folder}."] if best_so_far(job.folder) else []
-    words = [job.settings.VERB, "--resume", str(job.folder), *own_model(job)]
+    lines = (
+        [f"The best model so far opens as {request.run.folder}."]
+        if best_so_far(request.run.folder)
+        else []
+    )
+    words = [request.settings.VERB, "--resume", str(request.run.folder), *own_model(request)]
     return [*lines, f"To go on: {typed(*words)}"]
 
 
-def own_model(job: Job[Any]) -> list[str]:
+def own_model(request: Request[Any]) -> list[str]:
     """A run never imports the file that it names, so each later command must name it."""
-    model = job.inputs["model"]
+    model = request.inputs.model
     return ["--model", model] if names_code(model) else []
 
 
