@@ -63,6 +63,8 @@ BUDGETS = {"latency0.6": ["--latency", "0.6"], "drop3": ["--max-drop", "3"]}
 """Any other is of FLOPs; several are joined by +."""
 UNTIMED = ("random", "ppo", "td3", "paper")
 """No table gives these rows' time, so they may share the machine."""
+SHORTFALL = 3
+"""The exit status of a run that was saved but missed what was asked. It is still a result."""
 PEERS = ("magnitude", "taylor", "isomorphic")
 
 
@@ -100,12 +102,12 @@ def ours(data: Path, case: Case, budget: str, method: str, seed: str) -> Row:
                 searching.append(psutil.Process(child.pid).memory_info().rss >> 20)
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
-        if status:
+        if os.waitstatus_to_exitcode(status) not in (0, SHORTFALL):
             raise SystemExit(f"failed: {command}")
         runs = sorted(file.parent for file in Path(folder).rglob("results.json"))
         summary = json.loads((runs[-1] / "results.json").read_text())
         found = {key: summary[key] for key in ("models", "counts", "samples")}
-        found |= {key: summary[key] for key in ("drop", "curve") if summary.get(key)}
+        found |= {key: summary[key] for key in ("drop", "curve", "shortfall") if summary.get(key)}
         if budget in ("latency0.6", "0.57", "0.6") or method == "auto":
             found["checked"] = check(runs[-1], data / case.test)
         if kept := os.environ.get("KEEP_RUNS"):
