@@ -19,7 +19,7 @@ from amc.model.distance import distance
 from amc.pruning.batch_norm import watch
 from amc.pruning.evaluator import Evaluator
 from amc.pruning.folding import Folded
-from amc.pruning.hooks import Tap
+from amc.pruning.hooks import LayerHook
 from amc.pruning.moments import MAX_COLUMNS, Moments
 from amc.pruning.ranking import rank_by_magnitude, rank_by_surgeon
 from amc.pruning.refit import refit
@@ -32,7 +32,9 @@ def seeded():
 
 def calls_of(model, inputs):
     calls = []
-    with Tap(model, graph_of(model, inputs).layers, lambda call: calls.append(call) or call.run()):
+    with LayerHook(
+        model, graph_of(model, inputs).layers, lambda call: calls.append(call) or call.run()
+    ):
         model(inputs)
     return calls
 
@@ -85,12 +87,16 @@ def test_a_map_stands_in_for_a_classifiers_input_only_if_it_averages_to_it(pool,
 
 @pytest.mark.parametrize("centred", [True, False])
 @pytest.mark.parametrize("wide", [False, True])
-def test_streamed_moments_are_those_of_all_the_rows(centred, wide):
+def test_streamed_moments_are_those_of_all_the_rows(centred, wide, monkeypatch):
     rows = torch.randn(2, 300, 5) @ torch.randn(5, 5) + 1000  # where plain sums cancel in fp32
     moments, others = Moments(4 if wide else 5), Moments(4 if wide else 5)
     for part, owner in zip(rows.split([7, 200, 3, 90], 1), [moments, others] * 2, strict=True):
         owner.add(part)
-    moments.merge(others)
+    parts, total = [(each.count, each.mean) for each in (moments, others)], torch.zeros(2, 1, 5)
+    for process in (Moments(4 if wide else 5), others, moments):  # the first has seen no rows
+        monkeypatch.setattr("amc.parallel.sum", lambda x, before=total: x.add_(before))
+        process.pool(parts)
+        total = process.products
     for x, mean, H in zip(rows.double(), *moments.finish(centred, shrinkage=0), strict=True):
         expected = torch.cov(x.T, correction=0) if centred else x.T @ x / len(x)
         expected = expected.diagonal() if wide else expected
@@ -216,7 +222,7 @@ def test_duplicated_channels_go_at_no_loss(name, wide):
     first.weight[[1, 7]] = first.weight[[2, 4]]
     first.bias[[1, 7]] = first.bias[[2, 4]] + 2 * has_intercept
     inputs = torch.randn(512 if name == "flatten" else 128, 8, 4, 4)
-    pruned = pruner_for(model, inputs, 8 if wide else MAX_COLUMNS).build([6])
+    pruned = pruner_for(model, inputs, 8 if wide else MAX_COLUMNS).pruned([6])
     fresh = torch.randn(64, 8, 4, 4)
     assert pruned[0].out_channels == 6
     assert relative_error(pruned(fresh), model(fresh)) < 5e-3
@@ -227,7 +233,7 @@ def test_a_constant_channel_is_not_traded_for_a_checkerboard():
     first, inputs = model[0], torch.randn(64, 8, 4, 4)
     first.weight[0], first.bias[0] = 0, 3
     first.weight[1], first.bias[1] = first.weight[2], first.bias[2]
-    assert relative_error(pruner_for(model, inputs).build([7])(inputs), model(inputs)) < 5e-3
+    assert relative_error(pruner_for(model, inputs).pruned([7])(inputs), model(inputs)) < 5e-3
 
 
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
@@ -237,14 +243,14 @@ def test_dead_and_constant_channels_go_at_no_loss(covariance):
     model[0].bias[[0, 3, 5]] = torch.tensor([-1.0, 0.0, 30.0])
     inputs = torch.randn(64, 8, 4, 4)
     pruner = pruner_for(model, inputs, 4 if covariance == "diagonal" else MAX_COLUMNS)
-    assert relative_error(pruner.build([5])(inputs), model(inputs)) < 1e-6
+    assert relative_error(pruner.pruned([5])(inputs), model(inputs)) < 1e-6
 
 
 def test_a_layer_that_is_wholly_dead_can_be_pruned():
     inputs = torch.randn(16, 3, 4, 4)
     model = around(nn.Sequential(conv(16, 16), nn.ReLU())).requires_grad_(False)
     model.b[0].bias.fill_(-100)
-    torch.testing.assert_close(pruner_for(model, inputs).build([2, 2])(inputs), model(inputs))
+    torch.testing.assert_close(pruner_for(model, inputs).pruned([2, 2])(inputs), model(inputs))
 
 
 @pytest.mark.parametrize("shape", [(70, 5), (3, 5, 23), (3, 5, 7, 6), (2, 5, 3, 4, 5)])
@@ -258,7 +264,8 @@ def test_a_batch_norm_is_watched_with_its_inputs_moments(shape):
 
 
 def evaluator_for(model, inputs):
-    evaluator = Evaluator(pruner_for(model, inputs), forward)
+    pruner = pruner_for(model, inputs)
+    evaluator = Evaluator(pruner.original, pruner.build, forward)
     return evaluator, evaluator.chunks(Samples.of(inputs))
 
 
@@ -267,8 +274,9 @@ def test_full_widths_give_the_original_even_on_unfamiliar_samples(name):
     inputs = torch.randn(24, 3, 4, 4)
     model = fit_statistics(PRUNED_THROUGH[name](), 3 * inputs + 1)
     evaluator, chunks = evaluator_for(model, inputs)
-    full = [group.widths[-1] for group in evaluator.pruner.graph.groups]
-    for found in torch.cat(evaluator.outputs(full, chunks)), evaluator.finish(full, chunks)(inputs):
+    full = [group.widths[-1] for group in evaluator.original.graph.groups]
+    finished = evaluator.finish(full, chunks).model
+    for found in torch.cat(evaluator.outputs(full, chunks)), finished(inputs):
         torch.testing.assert_close(found, model(inputs), rtol=1e-4, atol=1e-4)
 
 
@@ -289,8 +297,8 @@ def test_recalibration_restores_the_originals_moments(chain):
         )
         return (found - wanted).abs().max()
 
-    assert mismatch(evaluator.pruner.build([6])(inputs), inputs) > 0.03
-    assert mismatch(evaluator.finish([6], chunks)(inputs), inputs) < 0.003
+    assert mismatch(evaluator.build([6]).model(inputs), inputs) > 0.03
+    assert mismatch(evaluator.finish([6], chunks).model(inputs), inputs) < 0.003
     for chunk in chunks:
         assert mismatch(*evaluator.outputs([6], [chunk]), chunk.batch) < 1e-3
 
@@ -300,8 +308,8 @@ def test_recalibration_restores_the_originals_moments(chain):
 def test_many_chunks_score_as_the_model_that_was_finished_on_the_first(chain, batch, count):
     model, inputs = chain
     evaluator, chunks = evaluator_for(model, inputs[:count])
-    evaluator.batch = batch
-    finished = evaluator.finish([6], chunks[:1])
+    evaluator = replace(evaluator, batch=batch)
+    finished = evaluator.finish([6], chunks[:1]).model
     torch.testing.assert_close(evaluator.outputs([6], chunks), [finished(c.batch) for c in chunks])
 
 
@@ -337,7 +345,7 @@ def test_a_candidate_does_not_depend_on_those_before_it(chain):
     evaluator, chunks = evaluator_for(model, inputs)
     original, first = model(inputs), evaluator.outputs([6], chunks)
     for width in (2, 6, 12):
-        evaluator.finish([width], chunks)[1][0].weight.zero_()
+        evaluator.finish([width], chunks).model[1][0].weight.zero_()
     torch.testing.assert_close(evaluator.outputs([6], chunks), first, rtol=0, atol=0)
     assert torch.equal(model(inputs), original)
 

@@ -6,14 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.pruners import forward, pruner_for, relative_error
+from support.pruners import ChannelPruner, pruner_for, relative_error
 from torch import nn
 from torch.nn import functional as F
 
 from amc.compression.rounding import mean_output
-from amc.pruning.cuts.channels import Pruner
-from amc.pruning.ranking import Order
-from amc.pruning.sequential import refit_in_sequence
 from amc.pruning.statistics import Statistics
 
 WIDTH = 6
@@ -77,14 +74,14 @@ def test_the_refit_is_least_squares_over_all_positions(reader, monkeypatch):
     x = pruner.model[0](inputs).transpose(0, 1).flatten(1).chunk(layer.groups)
     undamped = torch.stack([torch.cov(rows) for rows in x])
     pruner.statistics[layer] = replace(pruner.statistics[layer], H=undamped)
-    pruned = pruner.build([4])
+    pruned = pruner.pruned([4])
     error = float(F.mse_loss(pruned(inputs), wanted))
     assert error == pytest.approx(least_squares_error(pruned, wanted, inputs), rel=0.02)
 
 
 def test_the_refit_keeps_each_outputs_mean(reader):
     pruner, inputs = reader
-    difference = pruner.build([2])(inputs[:256]) - pruner.model(inputs[:256])
+    difference = pruner.pruned([2])(inputs[:256]) - pruner.model(inputs[:256])
     assert difference.transpose(0, 1).flatten(1).mean(1).abs().max() < 1e-4
 
 
@@ -96,7 +93,7 @@ def test_the_mean_output_of_some_weights_is_that_of_a_layer_with_them(reader):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("fields", [3, 5], ids=["from_an_old_journal", "whole"])
+@pytest.mark.parametrize("fields", [3, 5], ids=["from_an_old_run", "whole"])
 @pytest.mark.parametrize(("stride", "size"), [(1, 1), (1, 5), (2, 3)])
 def test_constant_channels_before_a_transposed_convolution_go_at_no_loss(stride, size, fields):
     model = nn.Sequential(nn.Conv2d(8, 14, 1), nn.ConvTranspose2d(14, 1, 3, stride))
@@ -108,16 +105,16 @@ def test_constant_channels_before_a_transposed_convolution_go_at_no_loss(stride,
     for layer, s in pruner.statistics.items():
         pruner.statistics[layer] = Statistics(s.consumer, *s.tensors()[:fields])
     wanted = model(inputs)
-    assert F.mse_loss(pruner.build([8])(inputs), wanted) < 0.03 * wanted.var(0).mean()
+    assert F.mse_loss(pruner.pruned([8])(inputs), wanted) < 0.03 * wanted.var(0).mean()
 
 
 def without_the_last_channel(model, inputs):
     """Both refits of a model with one group."""
     found = pruner_for(model, inputs)
     bundles = found.graph.groups[0].producer.outputs[None]
-    pruner = Pruner(model, found.graph, found.statistics, [Order(bundles, np.zeros(bundles.size))])
-    widths = [bundles.size - 1]
-    return pruner.build(widths), refit_in_sequence(pruner, widths, forward, inputs)
+    order = {"bundles": bundles, "losses": np.zeros(bundles.size)}
+    pruner, widths = ChannelPruner(found.original, found.statistics, [order]), [bundles.size - 1]
+    return pruner.pruned(widths), pruner.pruned_in_sequence(widths, inputs)
 
 
 def test_a_sample_that_wakes_a_silent_channel_does_not_blow_the_model_up():

@@ -4,10 +4,8 @@ import pytest
 import torch
 from support.networks import conv_bn
 from support.oracle import fit_statistics
-from support.pruners import forward, pruner_for, relative_error
+from support.pruners import pruner_for, relative_error
 from torch import nn
-
-from amc.pruning.sequential import refit_in_sequence
 
 
 class Block(nn.Module):
@@ -40,12 +38,12 @@ def residual(request):
 
 def test_a_whole_model_is_left_as_it_is(residual):
     pruner, images, unseen = residual
-    whole = refit_in_sequence(pruner, [16] * 4, forward, images)
+    whole = pruner.pruned_in_sequence([16] * 4, images)
     assert relative_error(whole(unseen), pruner.model(unseen)) < 1e-8
 
 
 def test_later_branches_mend_the_error_of_an_earlier_one(residual):
     pruner, images, unseen = residual
     widths, expected = [4, 16, 16, 16], pruner.model(unseen)
-    plain, mended = pruner.build(widths), refit_in_sequence(pruner, widths, forward, images)
+    plain, mended = pruner.pruned(widths), pruner.pruned_in_sequence(widths, images)
     assert relative_error(mended(unseen), expected) < 0.9 * relative_error(plain(unseen), expected)
