@@ -102,7 +102,7 @@ def test_the_two_learning_rates_survive_training():
     agent = agent_for(4).learn(4 * STEPS)
     assert agent.critic.optimizer.state, "it has not trained"
     rates = [net.optimizer.param_groups[0]["lr"] for net in (agent.actor, agent.critic)]
-    assert rates == [ddpg.ACTOR_RATE, ddpg.CRITIC_RATE] and rates[0] < rates[1]
+    assert rates == [ddpg.ACTOR_LEARNING_RATE, ddpg.CRITIC_LEARNING_RATE] and rates[0] < rates[1]
 
 
 @pytest.mark.parametrize("method", ["_sample_action", "_update_learning_rate"])

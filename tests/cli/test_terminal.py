@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import amc
-from amc.cli import jobs, main
+from amc.cli import _open, advice, main
 from amc.cli.parsing import parse
 from amc.errors import command_line
 
@@ -88,7 +88,7 @@ def test_windows_gets_double_quotes(word, quoted, monkeypatch):
 
 def test_a_resumed_run_may_have_its_data_on_another_drive(monkeypatch):
     argv = ["train", "--model", "resnet20", "--data", r"D:\images"]
-    with jobs.job_of(parse(argv)) as job, monkeypatch.context() as patch:
+    with _open(parse(argv)) as request, monkeypatch.context() as patch:
         resumed = parse(["train", "--resume", "run"])
         patch.setattr(os.path, "relpath", lambda path: ntpath.relpath(path, r"C:\work"))
-        assert r"D:\images" in jobs.command_of(resumed, job)
+        assert r"D:\images" in advice.command_of(resumed, request)

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from support.pruners import traced
 from torch import nn
 
 from amc.compression.layers import LayerWeights, equalise
 from amc.compression.packed import packed_bytes
 from amc.compression.rounding import DAMPING, Feedback, Rounding, rounded, to_half
-from amc.compression.surgery import Held, Surgery
+from amc.compression.surgery import LatentWeights, Surgery
+from amc.data import Samples
 from amc.graph import trace
 from amc.pruning.statistics import calibrate
 
@@ -38,7 +40,8 @@ def linear():
 
 @torch.no_grad()
 def statistics(model, x, inputs):
-    return calibrate(model, [x.layer], call, [inputs], 1, 0, torch.Generator())[x.layer]
+    original, samples = traced(model, inputs), Samples.of(inputs)
+    return calibrate(original, call, samples, len(inputs), 0, layers=[x.layer])[x.layer]
 
 
 def test_feedback_is_the_optimal_brain_surgeons_update(linear):
@@ -84,21 +87,21 @@ def test_ternary_weights_keep_the_share_that_is_best_for_a_gaussian(linear):
 
 
 def test_a_weight_between_the_two_thresholds_stays_as_it_is(linear):
-    held = Held(linear[1], torch.tensor([[1.0, 0.1, 3.0]]), Rounding(0.5))
-    held.latent[0, 1] = 1.1
-    held.revise(2, splice=True)
-    assert held.mask.tolist() == [[True, False, True]]
-    held.latent[0, 1] = 1.3
-    held.revise(2, splice=True)
-    assert held.mask.tolist() == [[False, True, True]]
+    weights = LatentWeights(linear[1], torch.tensor([[1.0, 0.1, 3.0]]), Rounding(0.5))
+    weights.latent[0, 1] = 1.1
+    weights.revise(2, splice=True)
+    assert weights.mask.tolist() == [[True, False, True]]
+    weights.latent[0, 1] = 1.3
+    weights.revise(2, splice=True)
+    assert weights.mask.tolist() == [[False, True, True]]
 
 
 @pytest.mark.parametrize("splice", [True, False])
 def test_only_splicing_brings_a_wrongly_cut_connection_back(splice):
     inputs, wanted = randn(256, 4), torch.tensor([[2.0, 0.0, 0.0, -2.0]])
     model, x = alone(nn.Linear(4, 1, bias=False), inputs[:2])
-    held = Held(x, torch.tensor([[1.0, 1.0, 0.1, 0.1]]), Rounding(0.5))
-    surgery = Surgery(model, [held], {}, splice, latent_rate=1.0)
+    weights = LatentWeights(x, torch.tensor([[1.0, 1.0, 0.1, 0.1]]), Rounding(0.5))
+    surgery = Surgery(model, [weights], {}, splice, latent_rate=1.0)
     for step in range(200):
         (model(inputs) - inputs @ wanted.T).square().mean().backward()
         surgery.step(0.1 * (1 - step / 200))
@@ -111,7 +114,9 @@ def test_a_binary_weight_is_clipped_and_so_can_change_its_sign():
     inputs, wanted = randn(256, 4), torch.tensor([[1.0, -1.0, 1.0, -1.0]])
     model, x = alone(nn.Linear(4, 1, bias=False), inputs[:2], "binary")
     signs = Rounding(-1.0, torch.tensor([-1.0, 1.0]))
-    surgery = Surgery(model, [Held(x, torch.full((1, 4), 1e6), signs)], {}, True, latent_rate=1.0)
+    surgery = Surgery(
+        model, [LatentWeights(x, torch.full((1, 4), 1e6), signs)], {}, True, latent_rate=1.0
+    )
     for _ in range(50):
         (model(inputs) - inputs @ wanted.T).square().mean().backward()
         surgery.step(0.05)
@@ -129,11 +134,11 @@ def test_the_largest_weights_of_a_large_layer_keep_centroids_of_their_own(linear
 @pytest.mark.parametrize("form", ["codebook", "ternary"])
 def test_centroids_get_the_gradient_that_autograd_gives(linear, form):
     x = LayerWeights(linear[1].layer, linear[1].weight, form, retrained=False)
-    held, gradient = Held(x, x.weight, x.rounding(x.count // 2)), randn(200, 100)
-    centroids = held.centroids.clone().requires_grad_()
-    members = (held.weight()[..., None] == held.centroids).float()
+    weights, gradient = LatentWeights(x, x.weight, x.rounding(x.count // 2)), randn(200, 100)
+    centroids = weights.centroids.clone().requires_grad_()
+    members = (weights.weight()[..., None] == weights.centroids).float()
     (members @ centroids * gradient).sum().backward()
-    assert torch.allclose(held.pooled(gradient), centroids.grad, atol=1e-2)
+    assert torch.allclose(weights.pooled(gradient), centroids.grad, atol=1e-2)
 
 
 def test_equalising_filters_changes_no_output():

@@ -13,7 +13,8 @@ from torch import nn
 
 from amc.cost.latency import (
     Runtime,
-    latency_model,
+    fit,
+    probe_timings,
     profiling,
     time_probes,
     time_together,
@@ -23,6 +24,7 @@ from amc.cost.latency.probes import aligned, build
 from amc.envs.adapters import resolve
 from amc.errors import AmcError
 from amc.graph import trace
+from amc.model.traced import TracedModel
 from amc.workflows.inspect import inspect
 
 
@@ -58,9 +60,11 @@ def net():
     return model, trace(model, forward, images())
 
 
-def fitted(net, runtime=None):
-    model, graph = net
-    return latency_model(runtime or Runtime(), model, forward, images(), graph)
+def fitted(net, runtime=None, example=None):
+    (model, graph), runtime = net, runtime or Runtime()
+    example = images() if example is None else example
+    original = TracedModel(model, graph, torch.device("cpu"), example)
+    return fit(graph, runtime.batch, probe_timings(runtime, original, forward))[0]
 
 
 @pytest.mark.parametrize("size", [16, 24])
@@ -98,7 +102,7 @@ def test_every_wider_width_costs_more_even_if_all_timings_are_equal(name, monkey
     else:
         model, x = NETWORKS[name](), images()
     graph = trace(model, forward, x)
-    cost = latency_model(Runtime(), model, forward, x, graph).cost(graph)
+    cost = fitted((model, graph), example=x).cost(graph)
     assert cost([group.widths[-1] for group in graph.groups]) == pytest.approx(1e4, rel=0.03)
     for i, group in enumerate(graph.groups):
         policies = np.tile([g.widths[0] for g in graph.groups], (len(group.widths), 1))
@@ -184,7 +188,7 @@ def test_runtimes_get_their_options_and_leave_no_trace(name, monkeypatch, capfd)
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_model_that_only_the_newer_exporter_takes_is_timed_in_silence(capfd):
+def test_a_model_that_pools_to_an_uneven_size_is_timed_in_silence(capfd):
     model = nn.AdaptiveAvgPool2d(3)
     assert time_together(Runtime(), lambda m, x: m(x), {"a": (model, torch.ones(2, 1, 4, 4))})["a"]
     assert capfd.readouterr() == ("", "")

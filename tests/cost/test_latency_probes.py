@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch import nn
 
-from amc.cost.latency import Runtime, latency_model, write_probes
+from amc.cost.latency import Runtime, fit, probe_timings, write_probes
 from amc.cost.latency.sheet import read_sheet
 from amc.errors import AmcError
 from amc.graph import trace
+from amc.model.traced import TracedModel
 
 RUNTIME = Runtime(batch=3)
 EXAMPLE = torch.zeros(2, 3, 8, 8), torch.arange(2)
@@ -45,7 +46,8 @@ def folder(written, tmp_path):
 
 
 def bring_back(folder, graph, runtime=RUNTIME):
-    return latency_model(runtime, MODEL, forward, EXAMPLE, graph, timings=folder)
+    original = TracedModel(MODEL, graph, torch.device("cpu"), EXAMPLE)
+    return fit(graph, runtime.batch, probe_timings(runtime, original, forward, folder))[0]
 
 
 def test_the_folder_times_itself_without_this_package(folder, monkeypatch):

@@ -216,7 +216,8 @@ def test_a_correction_moves_its_group_and_later_ones_make_up_for_it():
 def test_the_rule_beats_uniform_widths_on_a_network_with_a_redundant_layer(tiny_net, tiny_images):
     model = copy.deepcopy(tiny_net).requires_grad_(False)
     model[1][1].bias[4:] = -100
-    problem = ChannelPruningEnv(model, tiny_images[:64], flops=0.4, device="cpu").problem
+    env = gymnasium.make(NAME, model=model, data=tiny_images[:64], flops=0.4, device="cpu")
+    problem = env.unwrapped.problem
     ruled, even = (problem.build(rule(problem))(tiny_images) for rule in (sensitivity, uniform))
     expected = model(tiny_images)
     assert (ruled - expected).norm() < 0.2 * (even - expected).norm()

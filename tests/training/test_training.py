@@ -1,6 +1,8 @@
 """Recovery: augmentation, the optimiser and the distillation loop."""
 
 import copy
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,16 +12,27 @@ from torch import nn
 from torch.nn import functional as F
 
 import amc
+from amc import parallel
 from amc.data import Samples
 from amc.envs.allocation import sensitivity
-from amc.parallel import Team
+from amc.model.device import working
+from amc.storage.run import Run
 from amc.training import loop
 from amc.training.augment import augment, mix, warp
-from amc.training.distil import Student, Teacher
-from amc.training.loop import Recipe, Schedule, Trainer
+from amc.training.distil import Student
+from amc.training.loader import Loader
+from amc.training.loop import Schedule, Trainer
 from amc.training.optimizer import WhitenedAdam
-from amc.workflows.pacing import Pace
-from amc.workflows.problems import prepare_for_env
+from amc.training.recipes import Recipe
+from amc.workflows import effort
+from amc.workflows.effort import make_plan
+from amc.workflows.prune import prepare
+from amc.workflows.request import Inputs
+
+
+def as_process(rank, size):
+    """Take one process's share of the work, where that needs no word with the others."""
+    return patch.multiple(parallel, rank=lambda: rank, size=lambda: size)
 
 
 def augmented(batch, small=False):
@@ -66,6 +79,20 @@ def test_only_large_images_are_cut_smaller():
     assert augmented(torch.zeros(1, 3, 32, 32), small=True).shape[-1] == 32
 
 
+def pruner_of(model, inputs, **options):
+    """A run's pruner, and the problem that it poses."""
+    settings = amc.Settings(device="cpu", recover=False, **options)
+    with working(settings.seed, settings.device):
+        _, pruner, [limits] = prepare(Inputs(model=model, data=inputs), settings, Run())
+        return pruner, pruner.pose(pruner.budget(limits, None), pruner.scorer)
+
+
+def recover_for(steps, monkeypatch):
+    monkeypatch.setattr(
+        effort, "make_plan", lambda *a: replace(make_plan(*a), recovery_steps=steps)
+    )
+
+
 def losses_while_fitting(scale):
     """A last layer starts at half its weights. Its inputs are correlated, and `scale` in size."""
     torch.manual_seed(0)
@@ -74,20 +101,20 @@ def losses_while_fitting(scale):
     teacher[0].weight.add_(teacher[0].weight[0].clone()).mul_(scale)
     teacher[0].bias.mul_(scale)
     teacher[1].weight.div_(scale)
-    problem = prepare_for_env(teacher, inputs, device="cpu")
-    pruner, student = problem.evaluator.pruner, copy.deepcopy(teacher)
+    (pruner, problem), student = pruner_of(teacher, inputs), copy.deepcopy(teacher)
+    keep = pruner.scorer.evaluator.build(problem.full).keep
     student[1].weight.mul_(0.5).requires_grad_()
-    optimizer = WhitenedAdam(student, pruner.statistics.values(), pruner.keep(problem.full))
+    optimizer = WhitenedAdam(student, pruner.statistics.values(), keep)
     losses = []
-    for rate in torch.linspace(0.2, 0, 80).tolist():
+    for learning_rate in torch.linspace(0.2, 0, 80).tolist():
         losses.append(F.mse_loss(student(inputs), teacher(inputs)))
         losses[-1].backward()
-        optimizer.step(rate)
+        optimizer.step(learning_rate)
     assert torch.equal(student[0].weight, teacher[0].weight)
     return torch.stack(losses).detach()
 
 
-def test_the_optimiser_converges_at_one_rate_whatever_the_scale_of_the_inputs():
+def test_the_optimiser_converges_at_one_learning_rate_whatever_the_scale_of_the_inputs():
     small, large = losses_while_fitting(0.01), losses_while_fitting(100)
     assert small[-1] < 0.01 * small[0]
     torch.testing.assert_close(small / small[0], large / large[0], rtol=0, atol=0.01)
@@ -95,16 +122,15 @@ def test_the_optimiser_converges_at_one_rate_whatever_the_scale_of_the_inputs():
 
 def distilled(model, inputs, steps, **recipe):
     """The pruned model, and a trained copy."""
-    problem = prepare_for_env(model, inputs, flops=0.3, device="cpu")
-    pruner, widths = problem.evaluator.pruner, sensitivity(problem)
-    pruned, subject = problem.build(widths), problem.subject
-    before = copy.deepcopy([pruner.model.state_dict(), pruned.state_dict()])
-    keep, samples = pruner.keep(widths), Samples.of(inputs)
-    student = Student(pruned, Teacher(subject.task, subject.model, subject.graph.layers), keep)
+    pruner, problem = pruner_of(model, inputs, flops=0.3)
+    candidate, teacher = pruner.scorer.finish(sensitivity(problem)), pruner.original
+    pruned, keep, samples = candidate.model, candidate.keep, Samples.of(inputs)
+    before = copy.deepcopy([teacher.module.state_dict(), pruned.state_dict()])
+    student = Student(pruned, teacher, pruner.scorer.task, keep)
     optimizer = WhitenedAdam(student.model, pruner.statistics.values(), keep)
     shares = Trainer(student, optimizer, samples, Recipe(**recipe), 0).run(Schedule(steps))
     assert list(shares) == [step / steps for step in range(1, steps + 1)]
-    after = [pruner.model.state_dict(), pruned.state_dict()]
+    after = [teacher.module.state_dict(), pruned.state_dict()]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     return pruned, student.model
 
@@ -116,10 +142,10 @@ def test_distillation_follows_the_original_better_on_unseen_images(tiny_net, tin
     assert after < 0.8 * before
 
 
-def test_a_rate_that_is_too_high_backs_off(tiny_net, tiny_images):
+def test_a_learning_rate_that_is_too_high_backs_off(tiny_net, tiny_images):
     seen, unseen = tiny_images.split(128)
-    watched = distilled(tiny_net, seen, 70, rate=0.3)[1]
-    blind = distilled(tiny_net, seen, 70, rate=0.3, tolerated_rise=float("inf"))[1]
+    watched = distilled(tiny_net, seen, 70, learning_rate=0.3)[1]
+    blind = distilled(tiny_net, seen, 70, learning_rate=0.3, tolerated_rise=float("inf"))[1]
     assert F.mse_loss(watched(unseen), tiny_net(unseen)) < F.mse_loss(
         blind(unseen), tiny_net(unseen)
     )
@@ -140,16 +166,30 @@ def test_a_mixed_image_has_the_share_of_itself_that_is_reported():
     assert 0.4 < share.min() < share.max() == 1 and torch.equal(labels, torch.arange(32))
 
 
-def test_a_team_warps_and_mixes_as_one_process_does(tiny_images):
-    def changed(images, team):
+def test_two_processes_warp_and_mix_as_one_does(tiny_images):
+    def changed(images, rank, size):
         generator = torch.Generator().manual_seed(0)
-        return mix(augment(warp(images, generator, team), False, generator, team), generator, team)[
-            0
-        ]
+        with as_process(rank, size):
+            return mix(augment(warp(images, generator), False, generator), generator)[0]
 
-    whole, halves = changed(tiny_images, Team()), enumerate(tiny_images.chunk(2))
+    whole, halves = changed(tiny_images, 0, 1), enumerate(tiny_images.chunk(2))
     assert not torch.allclose(whole, tiny_images)
-    torch.testing.assert_close(torch.cat([changed(x, Team(i, 2)) for i, x in halves]), whole)
+    torch.testing.assert_close(torch.cat([changed(x, i, 2) for i, x in halves]), whole)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_readers_and_two_processes_see_the_batches_of_one_process(monkeypatch):
+    def batches(rank=0, size=1):
+        samples, generator = Samples.of(torch.arange(20)), torch.Generator().manual_seed(0)
+        with as_process(rank, size):
+            loader = Loader(samples, 8, torch.device("cpu"), generator)
+            return torch.stack([next(loader) for _ in range(5)])
+
+    alone = batches()
+    assert len(alone[:2].unique()) == 16 and not torch.equal(alone[:2], alone[2:4])
+    assert torch.equal(torch.cat([batches(rank, 2) for rank in (0, 1)], 1), alone)
+    monkeypatch.setattr(Loader, "_readers", lambda _: 1)
+    assert torch.equal(batches(), alone)
 
 
 def test_a_deep_model_recovers_on_varied_images(tiny_images, monkeypatch):
@@ -158,10 +198,10 @@ def test_a_deep_model_recovers_on_varied_images(tiny_images, monkeypatch):
     model = fit_statistics(classifier(*blocks, features=16), tiny_images).eval()
     (seen, unseen), mixed = tiny_images.split(128), []
     monkeypatch.setattr(loop, "mix", lambda *args: mixed.append(None) or mix(*args))
-    monkeypatch.setattr(Pace, "recovery", lambda _: Schedule(100))
+    recover_for(100, monkeypatch)
     options = {"agent": "sensitivity", "flops": 0.6, "test_data": unseen}
-    figures = amc.prune(model, seen, **options).summary.models
-    assert figures["recovered"].divergence < 0.9 * figures["pruned"].divergence
+    metrics = amc.prune(model, seen, **options).summary.models
+    assert metrics["recovered"].divergence < 0.9 * metrics["pruned"].divergence
     assert len(mixed) == 1 + 80  # the trial batch, and all but the last fifth
 
 
@@ -170,7 +210,7 @@ def test_a_model_that_takes_the_root_of_its_pixels_is_not_tinted(tiny_images, mo
     blocks, images = [conv_bn(3, 16, 3), *(conv_bn(16, 16, 1) for _ in range(8))], tiny_images.abs()
     model = classifier(*blocks, features=16)
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].sqrt())
-    monkeypatch.setattr(Pace, "recovery", lambda _: Schedule(50))
+    recover_for(50, monkeypatch)
     model = fit_statistics(model, images).eval()
-    figures = amc.prune(model, images, agent="sensitivity").summary.models
-    assert figures["recovered"].divergence < figures["pruned"].divergence
+    metrics = amc.prune(model, images, agent="sensitivity").summary.models
+    assert metrics["recovered"].divergence < metrics["pruned"].divergence

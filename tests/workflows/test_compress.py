@@ -36,7 +36,7 @@ def reloaded(result, path, architecture):
 @pytest.fixture(scope="module")
 def usual(tiny_net, tiny_images):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("amc.workflows.sparsity.EPISODES", 8)
+        patch.setattr("amc.workflows.compress.EPISODES", 8)
         return amc.compress(tiny_net, tiny_images, size=0.2, epochs=1, device="cpu")
 
 
@@ -159,7 +159,7 @@ def test_a_run_is_compressed_against_its_unpruned_size(tiny_net, tiny_images, tm
 
 def test_an_adapter_without_data_keeps_what_it_leaves_alone(tiny_images, monkeypatch):
     monkeypatch.setattr("amc.pruning.synthetic.STEPS", 1)
-    monkeypatch.setattr("amc.workflows.effort.default_effort", lambda graph: 0.3)
+    monkeypatch.setattr("amc.workflows.effort.default_effort", lambda original: 0.3)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         depthwise = nn.Sequential(nn.Conv2d(16, 16, 3, groups=16), nn.BatchNorm2d(16))
@@ -252,7 +252,7 @@ def test_a_models_name_is_not_taken_for_a_run_folder_of_that_name(tmp_path, monk
 def test_by_default_the_agent_searches_unless_surgery_follows(
     tiny_net, tiny_images, monkeypatch, options, searches
 ):
-    monkeypatch.setattr("amc.workflows.sparsity.EPISODES", 2)
+    monkeypatch.setattr("amc.workflows.compress.EPISODES", 2)
     result = amc.compress(tiny_net, tiny_images, **{"epochs": 0.1, "device": "cpu"} | options)
     assert ("search" in result.summary.seconds) == searches
     assert result.settings.agent == ("ddpg" if searches else "sensitivity")

@@ -16,14 +16,10 @@ from support.runs import breaking, same_weights
 from torch.nn import functional as F
 
 import amc
-from amc.data import Samples
-from amc.parallel import ALONE, Team
 from amc.result import Result
-from amc.training import loader as feed
-from amc.training import loop
+from amc.training import loop, recipes
 from amc.training.distil import Student
 from amc.training.optimizer import WhitenedAdam
-from amc.workflows import tuning
 
 pytestmark = pytest.mark.usefixtures("short_plans")
 
@@ -55,17 +51,17 @@ def test_it_follows_the_original_better_and_leaves_the_run_alone(
         for model in (amc.load(run, tiny_net), amc.load(tmp_path / "new", tiny_net))
     )
     assert new < 0.95 * old
-    figures = result.summary.models
-    assert [figures[x].divergence for x in ("pruned", "finetuned")] == pytest.approx(
+    metrics = result.summary.models
+    assert [metrics[x].divergence for x in ("pruned", "finetuned")] == pytest.approx(
         [old, new], 0.01
     )
-    assert figures["pruned"].flops == figures["finetuned"].flops
+    assert metrics["pruned"].flops == metrics["finetuned"].flops
     assert result.summary.counts["steps"] == 8 * (result.summary.counts["training"] // 8)
     assert {file: file.read_bytes() for file in run.iterdir()} == before
 
 
 def test_a_training_that_harms_gives_the_model_back(tune, run, tiny_net, monkeypatch):
-    monkeypatch.setattr(tuning, "RECIPE", replace(tuning.RECIPE, rate=1e3))
+    monkeypatch.setattr(recipes, "FINETUNE", replace(recipes.FINETUNE, learning_rate=1e3))
     assert same_weights(tune().model, amc.load(run, tiny_net))
 
 
@@ -88,7 +84,7 @@ def test_ctrl_c_leaves_the_best_and_resuming_ends_as_if_unbroken(
     tune, run, tiny_net, tmp_path, monkeypatch
 ):
     whole = tune(epochs=3)
-    monkeypatch.setattr("amc.storage.journal.Journal.due", lambda _: True)
+    monkeypatch.setattr("amc.storage.run.Run.due", lambda _: True)
     calls = breaking(monkeypatch, WhitenedAdam, "step", 30)
     with pytest.raises(KeyboardInterrupt):
         tune(epochs=3, out=tmp_path / "new")
@@ -136,20 +132,6 @@ def test_mixed_precision_learns_as_much(tune, monkeypatch):
     assert result.summary.final.divergence == pytest.approx(exact, rel=0.3)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_readers_and_teams_see_the_batches_of_one_process(monkeypatch):
-    def batches(team):
-        samples, generator = Samples.of(torch.arange(20)), torch.Generator().manual_seed(0)
-        found = feed.Feed(samples, 8, torch.device("cpu"), generator, team)
-        return torch.stack([next(found) for _ in range(5)])
-
-    alone = batches(ALONE)
-    assert len(alone[:2].unique()) == 16 and not torch.equal(alone[:2], alone[2:4])
-    assert torch.equal(torch.cat([batches(Team(rank, 2)) for rank in (0, 1)], 1), alone)
-    monkeypatch.setattr(feed.Feed, "_readers", lambda _: 1)
-    assert torch.equal(batches(ALONE), alone)
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -183,14 +165,14 @@ def test_two_processes_under_torchrun_agree_with_one(cli, monkeypatch):
         port = free.getsockname()[1]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-port {port} -m amc"
-    command = [sys.executable, *shlex.split(f"{launcher} {line} --out team")]
+    command = [sys.executable, *shlex.split(f"{launcher} {line} --out two")]
     output = subprocess.check_output(command, text=True, timeout=200)
     assert output.count("Saved.") == 1
 
     architecture = amc.envs.adapters.resolve("net.py:build")
     start, one, two = (
         torch.nn.utils.parameters_to_vector(amc.load(run, architecture).parameters())
-        for run in ("start", "checkpoints/start-finetuned", "team")
+        for run in ("start", "checkpoints/start-finetuned", "two")
     )
     assert (one - two).norm() < 0.02 * (one - start).norm()
 

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import amc
 from amc.envs.adapters import resolve
 from amc.storage.checkpoint import write_checkpoint
-from amc.workflows.saved import SavedRun
+from amc.workflows.load import SavedRun
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 INPUTS = torch.randn(64, 4, 9, generator=torch.Generator().manual_seed(0))
