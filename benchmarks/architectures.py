@@ -246,9 +246,9 @@ INTRODUCTION = """# Architectures
 
 Written by `python benchmarks/architectures.py`, with torch {torch}, timm {timm} and
 Torch-Pruning {torch_pruning}. Weights are random and inputs are noise, so this tests structure, not
-accuracy. Models without a prefix are in `tests/networks.py`. The draw (seed 0) is from timm's
-models under 30M parameters that have five or more spatial convolutions and no query layer. AMC's
-rules were developed with these models at hand; the draw was fixed before any of them was traced.
+accuracy. Models without a prefix are in `tests/support/networks.py`. The draw (seed 0) is from
+timm's models under 30M parameters that have five or more spatial convolutions and no query layer.
+AMC's rules were developed with these models at hand; the draw was fixed before any was traced.
 
 - **AMC** runs `amc.prune(model, inputs, flops=0.5, episodes=4, recover=False)`. *ok* means that the
   saved and reloaded model meets the budget by `FlopCounterMode` (the percentage is the FLOPs kept),

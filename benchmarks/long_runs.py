@@ -3,8 +3,8 @@
     python benchmarks/long_runs.py DATA RUNS [PATTERN ...]
 
 DATA is as for accuracy.py. RUNS keeps the runs that are fine-tuned, which are made if they are
-missing. Rows go to results/long_runs.json as they finish, and the tables in docs/finetune.md and
-docs/cluster.md are rewritten. Run nothing else beside this.
+missing. Rows go to results/long_runs.json as they finish, and the tables in docs/finetune.md are
+rewritten. Run nothing else beside this.
 """
 
 import json
@@ -22,7 +22,7 @@ from accuracy import CASES, OPTIONS
 from tables import MODELS, RESULTS, clock, machine, rewrite
 
 Row = dict[str, Any]
-FILE, DOCS = RESULTS / "long_runs.json", Path(__file__).parent.parent / "docs"
+FILE, PAGE = RESULTS / "long_runs.json", Path(__file__).parent.parent / "docs/finetune.md"
 STARTS = {"mobilenetv2": "defaults", "resnet56": "no-recover"}
 EPOCHS = {"team": 0.6, "longer": 2}
 NAMES = [
@@ -130,7 +130,7 @@ def growth(rows: dict[str, Row]) -> Iterator[list[object]]:
             yield [title, *pairs, f"{large['peak_mb'] / small['peak_mb']:.2f}×"]
 
 
-def team(rows: dict[str, Row]) -> Iterator[list[object]]:
+def two_processes(rows: dict[str, Row]) -> Iterator[list[object]]:
     yield ["Seconds a step, one process", "Two processes", "Serial share", "At most, with 8"]
 
     def step(processes: int) -> float:
@@ -158,8 +158,7 @@ def main(data: str, runs: str, *patterns: str) -> None:
         if name not in read() and any(fnmatch(name, pattern) for pattern in patterns or "*"):
             row = measure(name, Path(data), Path(runs)) | machine()
             FILE.write_text(json.dumps(read() | {name: row}, indent=1, sort_keys=True) + "\n")
-    rewrite(DOCS / "finetune.md", {"accuracy": accuracy(read()), "growth": growth(read())})
-    rewrite(DOCS / "cluster.md", {"team": team(read())})
+    rewrite(PAGE, {table.__name__: table(read()) for table in (accuracy, two_processes, growth)})
 
 
 if __name__ == "__main__":

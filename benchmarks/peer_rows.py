@@ -3,7 +3,7 @@
 import copy
 import itertools
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from amc.data import Samples
-from amc.envs.adapters import resolve
+from amc.envs.adapters import resolve, task_of
 from amc.model.device import fast, working
+from amc.model.kinds import Classes
 from amc.training.augment import augment
 from amc.workflows.measure import measure
 
@@ -23,7 +24,7 @@ BATCH = 16
 SCORING_IMAGES = {"fastnas": 32}
 """For ranking channels and choosing among settings; 64 unless given here."""
 RECALIBRATION_IMAGES = 256
-RATE = 3e-4
+LEARNING_RATE = 3e-4
 CPU = torch.device("cpu")
 
 
@@ -49,7 +50,8 @@ def peer_row(
             trained = fine_tune(copy.deepcopy(models["pruned"]), original, train, recovery, seed)
             models["recovered"] = peers.recalibrate(trained, batches)
         seconds = time.perf_counter() - start
-        figures = measure(adapter, original, models, test, CPU)
+        task = replace(task_of(adapter), kind=Classes())
+        figures = measure(task, original, models, test, CPU)
     found = {name: asdict(each) for name, each in figures.items()}
     return {"models": found, "seconds": round(seconds, 1), "phases": {"recover": recovery}}
 
@@ -59,7 +61,7 @@ def fine_tune(
 ) -> nn.Module:
     """The usual recipe: Adam on cross-entropy plus distillation, decaying linearly."""
     teacher = fast(copy.deepcopy(original), CPU)
-    optimizer = torch.optim.Adam(model.train().requires_grad_().parameters(), RATE)
+    optimizer = torch.optim.Adam(model.train().requires_grad_().parameters(), LEARNING_RATE)
     generator, start = torch.Generator().manual_seed(seed), time.perf_counter()
     for batch in itertools.cycle(train.batches(BATCH)):
         if (done := (time.perf_counter() - start) / seconds) >= 1:
@@ -70,6 +72,6 @@ def fine_tune(
         outputs = model(inputs)
         optimizer.zero_grad()
         (F.cross_entropy(outputs, soft) + 0.1 * F.cross_entropy(outputs, labels)).backward()
-        optimizer.param_groups[0]["lr"] = RATE * (1 - done)
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done)
         optimizer.step()
     return model

@@ -7,17 +7,17 @@ DATA is as for accuracy.py. Only imagenet-train is read, so the choice owes noth
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 from tables import RESULTS, write_tables
 
 from amc.envs.adapters import resolve
-from amc.envs.pruning import ChannelPruningEnv
 from amc.envs.warm_start import AroundSensitivity
 from amc.model.device import working
 from amc.search.scoring import ERRORS
-from amc.workflows.problems import prepare_for_env
 
 POLICIES, SCORED, HELD_OUT = 20, 128, 400
 SIZES = (8, 32, 128)
@@ -33,8 +33,12 @@ def main(data: Path) -> None:
     adapter, rng = resolve("mobilenetv2"), np.random.default_rng(0)
     samples = adapter.samples(data / "imagenet-train")
     samples = samples[rng.permutation(len(samples))]
-    problem = prepare_for_env(adapter, samples[SCORED + HELD_OUT :].batch()[0], device="cpu")
-    evaluator, env = problem.evaluator, AroundSensitivity(ChannelPruningEnv(problem))
+    images, _ = samples[SCORED + HELD_OUT :].batch()
+    env = gymnasium.make("amc:amc/ChannelPruning-v0", model=adapter, data=images, device="cpu")
+    problem, env = env.unwrapped.problem, AroundSensitivity(env)
+    scorer = problem.score.scorer
+    # The env was given no labels, but the samples that are scored here have them.
+    evaluator, task = scorer.evaluator, replace(scorer.task, has_targets=True)
     scored = evaluator.chunks(samples[:SCORED])
     held_out = evaluator.chunks(samples[SCORED : SCORED + HELD_OUT])
 
@@ -43,16 +47,16 @@ def main(data: Path) -> None:
         env.reset(seed=0)
         for _ in problem.decisions:
             *_, info = env.step(rng.normal(0, spread, 1))
-        outputs.append(evaluator.outputs(info["widths"], scored))
+        outputs.append(evaluator.outputs(np.array(info["widths"]), scored))
         model = problem.build(info["widths"])
-        finished = [adapter.forward(model, chunk.batch) for chunk in held_out]
+        finished = evaluator.run(model, held_out)
         for name, values in truths.items():
-            values.append(ERRORS[name](adapter, finished, held_out))
+            values.append(ERRORS[name](task, finished, held_out))
 
     def correlation(error: str, size: int, truth: str) -> float:
         step = size // evaluator.chunk
         parts = [slice(i, i + step) for i in range(0, len(scored), step)]
-        estimates = [[ERRORS[error](adapter, y[p], scored[p]) for y in outputs] for p in parts]
+        estimates = [[ERRORS[error](task, y[p], scored[p]) for y in outputs] for p in parts]
         return round(np.mean([spearman(e, truths[truth]) for e in estimates]).item(), 2)
 
     found = {

@@ -17,17 +17,19 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from tables import MODELS, PAGE, RESULTS, rewrite
 
 import amc
-from amc.cost.latency import Runtime, latency_model, time_together
+from amc.cost.latency import Runtime, fit, probe_timings, time_together
 from amc.cost.latency.probes import build
 from amc.cost.latency.time_probes import interleave, open_session
 from amc.cost.model import FlopsCost
 from amc.data.resizing import resized
-from amc.envs.adapters import resolve
+from amc.envs.adapters import resolve, task_of
 from amc.exporting.writer import export
 from amc.graph import trace
+from amc.model.traced import trace_model
 
 FILE = RESULTS / "shipping.json"
 POLICIES = 10
@@ -42,15 +44,17 @@ def predictions() -> Iterator[Iterable[object]]:
     ):
         adapter, rng = resolve(name), np.random.default_rng(0)
         model, example, forward = adapter.build().eval(), adapter.example(None), adapter.forward
+        original = trace_model(model, task_of(adapter), example, torch.device("cpu"))
         with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
-            fitted = latency_model(runtime, model, forward, example, trace(model, forward, example))
+            timings = probe_timings(runtime, original, forward)
+        fitted, _ = fit(original.graph, runtime.batch, timings)
         for side in sides:
             graph = trace(model, forward, small := resized(example, (side, side)))
             legal = [fitted.widths(group) for group in graph.groups]
             policies = [[w[-1] for w in legal]]
             policies += [[rng.choice(w) for w in legal] for _ in range(POLICIES)]
             models = {str(i): (build(graph, model, p), small) for i, p in enumerate(policies)}
-            timed = time_together(runtime, forward, models, as_exported=True)
+            timed = time_together(runtime, forward, models)
             seconds = np.array(list(timed.values()))
             costs = (cost(np.array(policies)) for cost in (fitted.cost(graph), FlopsCost(graph)))
             ours, flops = (abs(x[1:] / x[0] / (seconds[1:] / seconds[0]) - 1) for x in costs)

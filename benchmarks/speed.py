@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import gymnasium
 import onnxruntime
 import torch
 from tables import RESULTS, write_tables
@@ -20,7 +21,6 @@ from tables import RESULTS, write_tables
 from amc.envs.adapters import resolve
 from amc.envs.allocation import sensitivity
 from amc.model.device import restore_like, working
-from amc.workflows.problems import prepare_for_env
 
 
 def rate(run: Callable[[], object], images: int, repeats: int = 5) -> float:
@@ -40,8 +40,9 @@ def main(data: Path) -> None:
     original, (images, _) = adapter.build().eval(), samples[:128].batch()
     rates = {"plain": rate(lambda: original(images[:50]), 50, repeats=5)}
 
-    problem = prepare_for_env(adapter, images, flops=0.5, device="cpu")
-    widths, evaluator = sensitivity(problem), problem.evaluator
+    env = gymnasium.make("amc:amc/ChannelPruning-v0", model=adapter, data=images, device="cpu")
+    problem = env.unwrapped.problem
+    widths, evaluator = sensitivity(problem), problem.score.scorer.evaluator
     with working(0):
         chunks = evaluator.chunks(samples)
         rates["evaluator"] = rate(lambda: evaluator.outputs(widths, chunks), len(samples), 3)
