@@ -1,10 +1,13 @@
-"""The manual: its links lead somewhere, its commands parse, and the tutorial runs."""
+"""The manual: its links, paths and names exist, its commands parse, and the tutorial runs."""
 
 import ast
+import inspect
+import pkgutil
 import re
 import runpy
 import shutil
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -14,11 +17,31 @@ from support.manual import commands, snippets, text
 import amc
 from amc.cli import main
 from amc.cli.parsing import parse
+from amc.exporting.formats.base import Exported
 
 pytestmark = pytest.mark.usefixtures("short_plans")
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+NOT_CODE = {"amc/ChannelPruning-v0", "amc.lock", "amc.preprocessing", "amc.weights_sha256"}
+ADAPTER = """
+    build data test_data forward divergence is_logits labels score metric leave_alone
+    input_size mean std crop_pct crop_mode interpolation transform
+"""
+MEMBERS = {
+    amc.Adapter: ADAPTER,
+    amc.Result: "model original settings summary kept episodes resolution save",
+    amc.Compressed: "model size summary save",
+    Exported: "path bytes difference seconds",
+}
+ARGUMENTS = {
+    amc.prune: ("model data", "test_data weights input_size mean std out resume"),
+    amc.finetune: ("path data", "test_data model weights out resume"),
+    amc.compress: ("source data", "test_data model weights input_size mean std"),
+    amc.export: ("path data", "model weights out formats int8"),
+    amc.load: ("path model", ""),
+}
 
 
 @each_page
@@ -38,6 +61,29 @@ def test_commands_parse_and_snippets_use_public_names(page):
     for node in (node for code in snippets(page) for node in ast.walk(ast.parse(code))):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "amc":
             assert node.attr in amc.__all__
+
+
+@each_page
+def test_paths_and_dotted_names_exist(page):
+    paths = re.findall(
+        r"[` ]((?:amc|envs|agents|tests|benchmarks|examples)/[\w./-]*[\w/])", text(page)
+    )
+    assert [path for path in set(paths) - NOT_CODE if not (ROOT / path).exists()] == []
+    for name in set(re.findall(r"(?:`|from )(amc(?:\.\w+)+)", text(page))) - NOT_CODE:
+        assert pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("kind", MEMBERS, ids=lambda kind: kind.__name__)
+def test_classes_keep_their_documented_members(kind):
+    declared = [field.name for field in fields(kind)] if kind is not amc.Adapter else []
+    assert set(MEMBERS[kind].split()) <= {*dir(kind), *declared}
+
+
+@pytest.mark.parametrize("verb", ARGUMENTS, ids=lambda verb: verb.__name__)
+def test_functions_keep_their_documented_arguments(verb):
+    positional, keywords = map(str.split, ARGUMENTS[verb])
+    names = list(inspect.signature(verb).parameters)
+    assert names[:2] == positional and set(keywords) <= set(names)
 
 
 def test_the_readme_lists_every_page():
