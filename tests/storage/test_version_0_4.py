@@ -254,7 +254,6 @@ def test_a_run_under_max_drop_ends_within_it():
     assert not phases(result) & {"calibrate", "rank"}
 
 
-@pytest.mark.xfail(strict=True, reason="the budget to try is worked out anew, by another rule")
 def test_a_run_under_max_drop_takes_up_the_budget_that_it_was_trying(caplog):
     [old] = EXPECTED["unfinished/max-drop"].values()
     amc.prune(**NET, resume="unfinished/max-drop")
@@ -265,11 +264,7 @@ def test_a_run_under_max_drop_takes_up_the_budget_that_it_was_trying(caplog):
     ("name", "data"),
     [
         ("one-hot", "one-hot.npz"),
-        pytest.param(
-            "labels-key",
-            "labels-key.npz",
-            marks=pytest.mark.xfail(strict=True, reason="the labels change the fingerprint"),
-        ),
+        ("labels-key", "labels-key.npz"),
         ("folder", "images"),
         ("dataset", TensorDataset(INPUTS, F.one_hot(torch.tensor(LABELS)).float())),
     ],

@@ -21,9 +21,8 @@ import torch
 
 from amc.cli import main
 from amc.result import Result
-from amc.storage import journal
-from amc.workflows import latency as speed
-from amc.workflows import prune as pipeline
+from amc.storage import run as runs
+from amc.workflows import effort, latency
 from amc.workflows.effort import make_plan
 
 
@@ -46,9 +45,9 @@ def digest(run):
 if __name__ == "__main__":
     kills, verb, *options = sys.argv[1:]
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
-    journal.INTERVAL, journal.MAX_OVERHEAD = 0, 0.3
-    speed.time_together = lambda runtime, forward, models, *_, **__: dict.fromkeys(models, 1.0)
-    pipeline.make_plan = lambda *given: replace(make_plan(*given), recovery_steps=20)
+    runs.INTERVAL, runs.MAX_OVERHEAD = 0, 0.3
+    latency.time_together = lambda runtime, forward, models, *_, **__: dict.fromkeys(models, 1.0)
+    effort.make_plan = lambda *given: replace(make_plan(*given), recovery_steps=20)
     Result._report = lambda *_: None
     model = options[options.index("--model") :][:2]
     found, rng = [], random.Random(0)

@@ -31,9 +31,9 @@ from amc.progress import Progress
 from amc.pruning.evaluator import Chunk
 from amc.settings import Limit
 from amc.workflows import latency as speed
-from amc.workflows import problems as preparation
+from amc.workflows import pruner
+from amc.workflows.evaluate import evaluate
 from amc.workflows.max_drop import Comparison
-from amc.workflows.saved import evaluate
 
 pytestmark = pytest.mark.usefixtures("short_plans")
 
@@ -147,7 +147,7 @@ def test_a_latency_in_milliseconds(wide, device):
 @pytest.mark.parametrize("kind", ["params", "latency"])
 def test_a_budget_out_of_reach_is_refused_with_a_floor(kind, wide, device, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(preparation.Prepared, "_calibrate")
+        patch.delattr(pruner, "calibrate")
         with pytest.raises(amc.AmcError, match=f"{kind} 0.0001 is out of reach") as refusal:
             prune(*wide, **{kind: 0.0001})
         with pytest.raises(amc.AmcError, match="already meets"):
@@ -244,7 +244,7 @@ def test_a_drop_that_cannot_be_shown_still_gives_a_model(tiny_net, images, tmp_p
 
 def test_the_interval_covers_the_true_drop():
     rng, task, right = np.random.default_rng(0), Task(None, Classes()), torch.eye(2)[[0] * 8]
-    chunk, covered = Chunk((None, torch.zeros(8, dtype=torch.long)), right, []), []
+    chunk, covered = Chunk((None, torch.zeros(8, dtype=torch.long)), right), []
     for _ in range(100):
         results = [(torch.eye(2)[(rng.random(8) < 0.05) * 1], chunk) for _ in range(25)]
         found = Comparison.of(task, results)

@@ -8,8 +8,8 @@ from support.runs import same_weights
 import amc
 from amc.envs.adapters import resolve
 from amc.result import Result
+from amc.workflows.evaluate import evaluate
 from amc.workflows.inspect import _traced
-from amc.workflows.saved import evaluate
 
 
 @pytest.fixture

@@ -10,17 +10,15 @@ from support.runs import run_with
 
 import amc
 from amc.data import Samples
-from amc.data.splits import split
+from amc.data.splits import Plan, split
 from amc.progress import Progress
-from amc.workflows import problems as preparation
-from amc.workflows import prune as pipeline
-from amc.workflows.effort import Plan
+from amc.workflows import effort, inputs, pruner
 
 
 @pytest.fixture
 def no_slow_work(monkeypatch):
-    monkeypatch.delattr(preparation.Prepared, "_calibrate")
-    monkeypatch.delattr(preparation, "synthesise")
+    monkeypatch.delattr(pruner, "calibrate")
+    monkeypatch.delattr(inputs, "synthesise")
 
 
 @pytest.mark.parametrize("role", ["data", "test_data"])
@@ -36,7 +34,7 @@ def test_recovery_passes_over_a_bad_sample_that_was_not_read_ahead(
     tiny_net, tiny_images, monkeypatch
 ):
     plan = Plan(8, 8, 0, 32, 16, 16, 0, 8, 8, 8, 8, 8, episodes=1, recovery_steps=10)
-    monkeypatch.setattr(pipeline, "make_plan", lambda *_: plan)
+    monkeypatch.setattr(effort, "make_plan", lambda *_: plan)
     indices = split(Samples.of(torch.arange(256)), plan, seed=0).training
     unread = indices[plan.reward + plan.calibration :][::8].batch().tolist()
 

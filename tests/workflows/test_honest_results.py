@@ -14,15 +14,17 @@ from support.oracle import simulate
 import amc
 from amc.cli import main
 from amc.cost.latency import profiling
-from amc.data import Samples
-from amc.data.splits import split
 from amc.envs.allocation import sensitivity, uniform
+from amc.model.device import working
 from amc.progress import SILENT
 from amc.search import selection
+from amc.storage.run import Run
+from amc.workflows import effort
 from amc.workflows import latency as speed
-from amc.workflows import max_drop as tolerance
 from amc.workflows.effort import make_plan
-from amc.workflows.problems import prepare_for_env
+from amc.workflows.prune import prepare
+from amc.workflows.pruner import Pruner
+from amc.workflows.request import Inputs
 
 QUICK = {"agent": "sensitivity", "recover": False}
 NET = """
@@ -109,12 +111,12 @@ def test_figures_that_few_or_synthetic_samples_cannot_carry_are_not_shown(train,
 
 
 def test_a_model_at_chance_is_saved_and_says_so_first(train, tiny_net, tmp_path, monkeypatch):
-    def forgetful(*_):
-        model, steps = copy.deepcopy(_[2]), 1
+    def forgetful(candidate, *_):
+        model, steps = copy.deepcopy(candidate.model), 1
         model[-1].weight.data.zero_()
         return model, steps
 
-    monkeypatch.setattr("amc.workflows.drafting.recover", forgetful)
+    monkeypatch.setattr("amc.workflows.pruner.recover", forgetful)
     status, printed = train("--model net.py:normed --weights net.pt --data x.npz --out a --recover")
     assert status == 3 and "Ship" not in printed
     assert printed.index("Shortfall: The model has fallen to near chance") < printed.index("thop")
@@ -143,16 +145,16 @@ def test_latency_is_cut_until_it_is_met_or_cannot_be(stubborn, tiny_net, tiny_im
 
 @pytest.mark.parametrize("passes_from", [0.9, 2])
 def test_more_is_given_back_until_the_drop_is_met(passes_from, tiny_net, tiny_images, monkeypatch):
-    """Drafts do far worse than the rule's models promised, unless they keep nearly everything."""
-    draft = tolerance.Drafter.draft
+    """The models do far worse than the rule's promised, unless they keep nearly everything."""
+    solve = Pruner.solve
 
-    def disappointing(drafter, limits):
-        found = draft(drafter, limits)
-        if limits["flops"] < passes_from * drafter.prepared.subject.costing.full["flops"]:
-            found.model[-1].weight.data.neg_()
+    def disappointing(pruner, limits):
+        found = solve(pruner, limits)
+        if limits["flops"] < passes_from * pruner.costs.full["flops"]:
+            found.candidate.model[-1].weight.data.neg_()
         return found
 
-    monkeypatch.setattr(tolerance.Drafter, "draft", disappointing)
+    monkeypatch.setattr(Pruner, "solve", disappointing)
     summary = amc.prune(tiny_net, tiny_images, max_drop=40, **QUICK).summary
     if passes_from < 1:
         assert summary.shortfall is None and summary.drop.points < 40
@@ -160,18 +162,22 @@ def test_more_is_given_back_until_the_drop_is_met(passes_from, tiny_net, tiny_im
         assert "Even the lightest pruning was not shown to lose at most 40" in summary.shortfall
 
 
+@working(0, "cpu")
 def test_the_search_leaves_the_rule_only_for_a_policy_that_is_shown_to_be_better(
-    tiny_net, tiny_images
+    tiny_net, tiny_images, monkeypatch
 ):
-    problem = prepare_for_env(tiny_net, tiny_images, flops=0.3, device="cpu")
-    plan = replace(make_plan(problem.subject.graph, range(256), amc.Settings()), selection=32)
-    splits, rule = split(Samples.of(tiny_images), plan, 0), sensitivity(problem)
+    monkeypatch.setattr(effort, "make_plan", lambda *args: replace(make_plan(*args), selection=32))
+    settings = amc.Settings(flops=0.3, device="cpu")
+    _, pruner, [limits] = prepare(Inputs(model=tiny_net, data=tiny_images), settings, Run())
+    problem = pruner.pose(pruner.budget(limits, None), pruner.scorer)
+    rule = sensitivity(problem)
     for policy, kept in (
         (problem.full, True),
         (problem.floor, False),
         (uniform(problem) // 2, False),
     ):
-        found = selection.confirm_against_rule(problem, policy, splits, plan, SILENT)
+        monkeypatch.setattr(selection, "successive_halving", lambda *_, winner=policy: winner)
+        found = selection.select(problem, [], pruner.scorer, SILENT)
         assert found.tolist() == (policy if kept else rule).tolist()
 
 

@@ -24,8 +24,9 @@ from amc.cost.latency import time_together
 from amc.data import Samples
 from amc.data.splits import split
 from amc.graph import trace
-from amc.training import recipes as recovery
-from amc.workflows import drafting
+from amc.model.traced import TracedModel
+from amc.search.scoring import RotatingScore
+from amc.training import recipes
 from amc.workflows import latency as speed
 from amc.workflows.effort import make_plan
 
@@ -93,7 +94,9 @@ def test_only_a_classifier_that_lost_nothing_skips_its_recovery(logits):
 
 
 def test_a_recovery_that_harms_is_undone(tiny_net, images, monkeypatch):
-    monkeypatch.setattr(recovery, "LIGHT", recovery.Recipe(rate=30, tolerated_rise=float("inf")))
+    monkeypatch.setattr(
+        recipes, "LIGHT", recipes.Recipe(learning_rate=30, tolerated_rise=float("inf"))
+    )
     assert same_weights(*(prune(tiny_net, images, recover=r).model for r in (True, False)))
 
 
@@ -138,10 +141,15 @@ def test_a_model_and_data_in_bfloat16_give_a_model_in_float32(tiny_net, images):
 @pytest.mark.parametrize("size", [64, 65, 71, 100, 1000, 20_000])
 def test_splits_never_overlap(size, tiny_net, images):
     graph = trace(tiny_net, lambda model, x: model(x), images[:2])
+    original = TracedModel(tiny_net, graph, torch.device("cpu"), images[:2])
     for boost in (1e-4, 0.25, 1, 8):
-        plan = make_plan(graph, range(size), amc.Settings(max_drop=1), boost)
+        plan = make_plan(original, range(size), amc.Settings(max_drop=1), boost)
         splits = split(Samples.of(torch.arange(size)), plan, seed=0)
-        parts = {name: set(part.batch().tolist()) for name, part in vars(splits).items() if part}
+        parts = {
+            name: set(part.batch().tolist())
+            for name, part in vars(splits).items()
+            if isinstance(part, Samples)
+        }
         training = parts.pop("training")
         assert {name: len(part) for name, part in parts.items()} == {
             name: getattr(plan, name) for name in parts
@@ -344,8 +352,13 @@ def test_dict_batches_with_several_inputs(images):
 @pytest.fixture
 def timed(tiny_net, images, monkeypatch):
     """Runs under a clock that ticks for each 8 samples through a model, and at no other time."""
-    monkeypatch.setattr(drafting, "remembering", lambda problem, _: problem)  # so episodes tick
-    ticks = [0.0]
+    ticks, score = [0.0], RotatingScore.__call__
+
+    def never_remembered(self, policy, rng):
+        rng.random()
+        return score(self, policy, rng)
+
+    monkeypatch.setattr(RotatingScore, "__call__", never_remembered)  # so each episode ticks
     monkeypatch.setattr(time, "monotonic", lambda: sum(ticks))
 
     class Ticking(amc.Adapter):

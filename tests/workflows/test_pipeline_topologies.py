@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import amc
-from amc.workflows import pacing
-from amc.workflows import prune as pipeline
+from amc.workflows import effort
 from amc.workflows.effort import make_plan
 
 PRIMES = 7, 11, 13, 19, 37
@@ -20,10 +19,9 @@ PRIMES = 7, 11, 13, 19, 37
 
 @pytest.fixture(autouse=True)
 def short_plans(monkeypatch):
-    for module in (pacing, pipeline):
-        monkeypatch.setattr(
-            module, "make_plan", lambda *args: replace(make_plan(*args), recovery_steps=3)
-        )
+    monkeypatch.setattr(
+        effort, "make_plan", lambda *args: replace(make_plan(*args), recovery_steps=3)
+    )
     torch.manual_seed(0)
 
 

@@ -20,12 +20,14 @@ import amc
 from amc.data.fingerprint import fingerprint
 from amc.envs.adapters import resolve
 from amc.envs.pruning import ChannelPruningEnv
+from amc.graph import ChannelGraph
 from amc.result import Result
 from amc.search.scoring import RotatingScore
-from amc.storage import journal
-from amc.storage import run as jobs
-from amc.storage.run import Job
+from amc.storage import run as runs
+from amc.storage.steps import read_step, write_step
 from amc.training.optimizer import WhitenedAdam
+from amc.workflows.pruner import Pruner
+from amc.workflows.request import open_request
 
 pytestmark = pytest.mark.usefixtures("short_plans")
 
@@ -35,8 +37,8 @@ TRAIN = f"train {OWN} --weights weights.pt {IMAGES} --data data.npz --episodes 8
 
 @pytest.fixture(autouse=True)
 def saving_often(monkeypatch):
-    monkeypatch.setattr(journal, "INTERVAL", 0)
-    monkeypatch.setattr(journal, "MAX_OVERHEAD", float("inf"))
+    monkeypatch.setattr(runs, "INTERVAL", 0)
+    monkeypatch.setattr(runs, "MAX_OVERHEAD", float("inf"))
     monkeypatch.setattr(Result, "_report", lambda *_: None)
 
 
@@ -95,7 +97,7 @@ def test_ctrl_c_leaves_a_model_and_no_work_is_done_twice(
 def test_a_full_disk_at_any_write_loses_nothing(options, tiny_net, tmp_path, monkeypatch):
     options = options | {"episodes": 2}
     whole, full = amc.prune(**options), OSError(errno.ENOSPC, "No space left on device")
-    monkeypatch.setattr(journal, "INTERVAL", 1e9)
+    monkeypatch.setattr(runs, "INTERVAL", 1e9)
     run, failures, write = tmp_path / "run", set(), Path.write_bytes
 
     def half_written(path, content):
@@ -166,7 +168,7 @@ def test_a_run_resumes_from_anywhere_with_moved_data_and_then_is_finished(
 
 
 def test_two_processes_cannot_write_one_run(tmp_path):
-    with Job(amc.Settings, {"model": "lenet5"}, out=tmp_path / "run"):
+    with open_request(amc.Settings, {"model": "lenet5"}, out=tmp_path / "run"):
         for option in ("--resume", "--out"):
             line = [
                 sys.executable,
@@ -196,24 +198,26 @@ def test_another_architecture_with_the_same_weights_is_refused(cli, stopped):
     )
 
 
-def test_a_run_from_0_3_0_resumes_though_it_listed_the_operators_otherwise(tmp_path):
-    def check(signature, out=None, resume=None):
-        with pytest.raises(KeyboardInterrupt), Job(amc.Settings, {}, out, resume) as job:
-            job.check("architecture", lambda: {"architecture": signature})
-            job.journal.keep("statistics", lambda: 1)
-            raise KeyboardInterrupt
+def test_a_run_from_0_3_0_resumes_though_it_listed_the_operators_otherwise(
+    options, tmp_path, monkeypatch
+):
+    def calibrate_and_stop(signature, **folder):
+        monkeypatch.setattr(ChannelGraph, "signature", lambda _: signature)
+        with pytest.raises(KeyboardInterrupt):
+            breaking(monkeypatch, Pruner, "solve", 1)
+            amc.prune(**options, **folder)
 
-    check({"operators": "a", "groups": "b"}, out=tmp_path / "run")
-    check({"calls": "c", "groups": "b"}, resume=tmp_path / "run")
+    calibrate_and_stop({"operators": "a", "groups": "b"}, out=tmp_path / "run")
+    calibrate_and_stop({"calls": "c", "groups": "b"}, resume=tmp_path / "run")
     with pytest.raises(amc.AmcError, match=r"architecture \(groups\)"):
-        check({"calls": "c", "groups": "d"}, resume=tmp_path / "run")
+        calibrate_and_stop({"calls": "c", "groups": "d"}, resume=tmp_path / "run")
 
 
 def test_only_a_file_of_code_must_be_named_again(tmp_path):
-    with Job(amc.Settings, {"model": "timm:regnetx_002.pycls_in1k"}, out=tmp_path):
+    with open_request(amc.Settings, {"model": "timm:regnetx_002.pycls_in1k"}, out=tmp_path):
         pass
-    with Job(amc.Settings, {}, resume=tmp_path) as job:
-        assert job.inputs["model"] == "timm:regnetx_002.pycls_in1k"
+    with open_request(amc.Settings, {}, resume=tmp_path) as request:
+        assert request.inputs.model == "timm:regnetx_002.pycls_in1k"
 
 
 def test_bad_input_leaves_no_folder(cli):
@@ -226,11 +230,14 @@ def test_a_crash_while_the_files_are_moved_is_mended_by_resuming(tmp_path, monke
         path.mkdir(parents=True), (path / "manifest.json").write_text(path.name)
 
     monkeypatch.chdir(tmp_path)
-    breaking(monkeypatch, jobs, "move_into", 1)
-    with pytest.raises(KeyboardInterrupt), Job(amc.Settings, {}) as job:
-        job.claim_default("net-a")
-        job.publish({"a": save, "b": save}, "net")
-    with pytest.raises(jobs.Finished):
+    breaking(monkeypatch, runs, "move_into", 1)
+    with (
+        pytest.raises(KeyboardInterrupt),
+        open_request(amc.Settings, {}, default_folder=True) as request,
+    ):
+        request.run.claim_default("net-a")
+        request.run.publish({"a": save, "b": save}, "net")
+    with pytest.raises(runs.Finished):
         amc.prune(resume="checkpoints/net-a")
     found = sorted(path.as_posix() for path in Path("checkpoints").glob("*/*"))
     assert found == ["checkpoints/net-a/manifest.json", "checkpoints/net-b/manifest.json"]
@@ -254,13 +261,11 @@ def test_the_fingerprint_sees_one_changed_sample(tiny_net, tiny_images, tmp_path
     assert of(tmp_path) != before
 
 
-def test_the_journal_gives_back_what_it_was_given(tmp_path):
+def test_a_step_gives_back_what_it_was_given(tmp_path):
     value = {"a": [torch.eye(2).T, np.arange(3)[::-1]], "b": 2**100, "c": 0.1 + 0.2}
-    journal.Journal(tmp_path).put("entry", value)
-    torch.testing.assert_close(
-        (found := journal.Journal(tmp_path).get("entry"))["a"][0], torch.eye(2)
-    )
+    write_step(path := tmp_path / "entry.safetensors", value)
+    torch.testing.assert_close((found := read_step(path))["a"][0], torch.eye(2))
     assert found["a"][1].tolist() == [2, 1, 0] and (found["b"], found["c"]) == (2**100, 0.1 + 0.2)
-    (tmp_path / "entry.safetensors").write_bytes(b"cut")
+    path.write_bytes(b"cut")
     with pytest.raises(amc.AmcError, match="damaged"):
-        journal.Journal(tmp_path).get("entry")
+        read_step(path)
