@@ -72,13 +72,12 @@ def search_once(
 
     def baseline(policy: Policy) -> float:
         rng = np.random.default_rng(settings.seed)
-        return float(np.mean([problem.score(policy, rng).error for _ in range(BASELINE_EPISODES)]))
+        return float(np.mean([remembered(policy, rng).error for _ in range(BASELINE_EPISODES)]))
 
     def search() -> tuple[list[dict[str, Any]], dict[str, float]]:
         start = time.monotonic()
         baselines = dict(zip(rules, parallel.map(baseline, list(rules.values())), strict=True))
-        scored = math.ceil(len(rules) / parallel.size()) * BASELINE_EPISODES
-        each = parallel.broadcast((time.monotonic() - start) / scored + AGENT_SECONDS)
+        each = parallel.broadcast((time.monotonic() - start) / max(len(new), 1) + AGENT_SECONDS)
         planned, seconds = effort.within(run.seconds_left(), each / parallel.size())
         episodes = run.cached(f"episodes_{budget}", lambda: planned)
         reserved, log = run.seconds_left() - seconds, None

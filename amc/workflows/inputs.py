@@ -211,18 +211,15 @@ def _check_unchanged(
 ) -> None:
     """Note what the inputs are. Raise if they were others before, or are in another process."""
     data = {"data": (inputs.data, source.samples), "test data": (inputs.test_data, source.test)}
-    found = {name: fingerprint(*given) for name, given in data.items()}
-    found |= {
-        "preprocessing": source.adapter.preprocessing,
-        "architecture": original.graph.signature(),
-    }
     model = source.saved.pruned if source.saved else source.model
     tuned = source.saved and not source.earlier
-    found = json.loads(
-        json.dumps(
-            {"weights to fine-tune" if tuned else "weights": weights_hash(model)[:16]} | found
-        )
-    )
+    found = {  # a change in one may change the later ones, so the first is named
+        "weights to fine-tune" if tuned else "weights": weights_hash(model)[:16],
+        "preprocessing": source.adapter.preprocessing,
+        **{name: fingerprint(*given) for name, given in data.items()},
+        "architecture": original.graph.signature(),
+    }
+    found = json.loads(json.dumps(found))
     if any(each != found for each in parallel.gather(found)):
         raise AmcError("the processes have different data or models: each needs all of both")
     for name, before in began.items():

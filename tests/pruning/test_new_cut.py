@@ -95,6 +95,7 @@ def model(tiny_images):
     fit_statistics(model, tiny_images)
     branch[1].weight.data.fill_(0.05)
     model[-1].weight.data *= 8
+    model[-1].bias.data -= model(tiny_images).mean(0)
     return model.requires_grad_(False)
 
 
@@ -112,8 +113,9 @@ def test_a_toy_cut_is_searched_built_recalibrated_and_recovered(
 ):
     monkeypatch.setitem(CUTS, "toy", cut)
     data, test = tiny_images[:128], tiny_images[128:]
+    labelled = data, model(data).argmax(1)
     result = amc.prune(
-        model, data, test_data=test, flops=0.25, episodes=4, recover=recover, device="cpu"
+        model, labelled, test_data=test, flops=0.25, episodes=4, recover=recover, device="cpu"
     )
     figures, pruned = result.summary.models, result.model
 

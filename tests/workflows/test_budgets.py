@@ -106,7 +106,7 @@ def test_parameters_alone_and_with_flops(budget, tiny_net, images):
 def device(monkeypatch):
     """A runtime that is fast at multiples of 4 channels. `surprise` is time that probes miss."""
 
-    def time_together(runtime, forward, models, progress, as_exported=False):
+    def time_together(runtime, forward, models, progress):
         seconds = {name: simulate(*pair, block=4) for name, pair in models.items()}
         return {
             name: s * (device.surprise if name == "pruned" else 1) for name, s in seconds.items()
@@ -182,7 +182,6 @@ def test_a_run_is_really_timed_and_falls_back_to_pytorch(tiny_net, images, monke
         raise amc.AmcError("no such operator")
 
     monkeypatch.setattr(latency.runtimes, "to_onnx", refuse)
-    monkeypatch.setattr(latency.runtimes, "sketch_onnx", refuse)
     summary = prune(tiny_net, images, recover=False, batch=2).summary
     assert summary.runtime == "PyTorch, 1 thread, batch 2" and summary.final.latency > 0
 

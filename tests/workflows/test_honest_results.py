@@ -131,13 +131,13 @@ def test_latency_is_cut_until_it_is_met_or_cannot_be(stubborn, tiny_net, tiny_im
     """A share of the time does not shrink with the pruned model, although it did in the probes."""
     whole = simulate(tiny_net, tiny_images[:2])
 
-    def time_together(runtime, forward, models, progress, as_exported=False):
-        seconds = {name: simulate(*pair) for name, pair in models.items()}
-        mixed = {name: stubborn * whole + (1 - stubborn) * s for name, s in seconds.items()}
-        return mixed if as_exported else seconds
+    def timing(fixed):
+        return lambda runtime, forward, models, progress: {
+            name: fixed * whole + (1 - fixed) * simulate(*pair) for name, pair in models.items()
+        }
 
-    for module in (profiling, speed):
-        monkeypatch.setattr(module, "time_together", time_together)
+    monkeypatch.setattr(profiling, "time_together", timing(0))
+    monkeypatch.setattr(speed, "time_together", timing(stubborn))
     summary = amc.prune(tiny_net, tiny_images, latency=0.8, **QUICK).summary
     met = summary.final.latency <= 0.8 * whole
     assert met == (stubborn < 0.8) == ("latency budget" not in (summary.shortfall or ""))
