@@ -45,6 +45,7 @@ class _Group:
 
 _ALONE = _Group()
 _group = ContextVar("group", default=_ALONE)
+_started: ContextVar[Sequence[subprocess.Popen[bytes]]] = ContextVar("started", default=())
 
 
 def rank() -> int:
@@ -53,6 +54,13 @@ def rank() -> int:
 
 def size() -> int:
     return _group.get().size
+
+
+def check_workers() -> None:
+    """Raise if a worker has failed. Long loops call this, or the leader would learn of it only when
+    it next waits for the others."""
+    if any(worker.poll() for worker in _started.get()):
+        raise WorkerLost("a worker has stopped")
 
 
 def own_device(name: str | None) -> str | None:
@@ -197,6 +205,7 @@ def start_workers(count: int, work: Callable[[], object], device: str | None) ->
         raise AmcError(f"the model or its data cannot be sent to workers: {cause}") from error
     threads, workers = max(torch.get_num_threads() // count, 1), list[subprocess.Popen[bytes]]()
     with tempfile.TemporaryDirectory(prefix="amc-") as folder:
+        token = _started.set(workers)
         try:
             workers += (_start_worker(threads) for _ in range(1, count))
             for number, worker in enumerate(workers, 1):
@@ -212,6 +221,7 @@ def start_workers(count: int, work: Callable[[], object], device: str | None) ->
                 raise WorkerLost(lost) from error
             raise
         finally:
+            _started.reset(token)
             for worker in workers:
                 worker.kill()
                 with suppress(BrokenPipeError):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from amc.parallel import check_workers
+
 T = TypeVar("T")
 
 
@@ -40,7 +42,7 @@ SILENT = Progress()
 
 
 class Stopwatch(Progress):
-    """Passes everything on to `progress`, and times the phases."""
+    """Passes everything on to `progress`, times the phases, and ends them if a worker fails."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
@@ -50,7 +52,9 @@ class Stopwatch(Progress):
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         start = time.monotonic()
         try:
-            yield from self.progress.track(items, phase, total)
+            for item in self.progress.track(items, phase, total):
+                yield item
+                check_workers()
         finally:
             self.phases[phase] += time.monotonic() - start
 

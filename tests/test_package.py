@@ -21,7 +21,7 @@ FILES = sorted(
 # A module may import its own entry and later ones.
 ORDER = """
     __main__ train cli __init__ workflows result report search agents compression training pruning
-    envs cost exporting storage model graph data settings parallel progress errors
+    envs cost exporting storage model graph data settings progress parallel errors
 """.split()  # noqa: SIM905
 LEARNING_LIBRARIES = {"gymnasium", "stable_baselines3"}
 

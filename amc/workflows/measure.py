@@ -119,6 +119,7 @@ def _compare(
 
     def results() -> Iterator[tuple[Any, Any]]:
         for index, batch in enumerate(batches):
+            parallel.check_workers()
             expected = reference.outputs(index, batch)
             same = model is reference.model
             outputs = expected if same else task.forward(model, resized(batch, size))
