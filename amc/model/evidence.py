@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from amc.data import Batch, Samples
 from amc.data.classes import guessing
 from amc.data.samples import CHUNK
-from amc.errors import users_code
+from amc.errors import AmcError, users_code
 from amc.model.kinds import (
     Classes,
     Embeddings,
@@ -27,9 +27,10 @@ from amc.model.kinds import (
 from amc.model.scales import Scale, float_outputs, scales_of
 from amc.model.task import Task, is_table, joined
 
-MAX_SAMPLES, MIN_SAMPLES, ENOUGH_VALUES = 128, 32, 2**15
-"""Wide outputs show what they are on fewer samples, and maps on one batch."""
-MIN_EMBEDDING = 8
+MAX_SAMPLES, MIN_SAMPLES, MAX_NARROW, ENOUGH_VALUES = 128, 32, 1024, 2**15
+"""Wide outputs show what they are on fewer samples. A weak fit of one or two columns needs more."""
+MIN_EMBEDDING, MIN_CLASSES = 8, 5
+"""Fewer quantities than `MIN_CLASSES` often cancel out, as class scores do."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,15 @@ class Evidence:
         """From all over the samples, which may be sorted."""
         order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
         outputs, targets, values = [], [], 0
-        for batch in samples[order[:MAX_SAMPLES]].batches(CHUNK, device):
+        for batch in samples[order[:MAX_NARROW]].batches(CHUNK, device):
             with users_code(f"running the model on a batch of {CHUNK}"):
                 outputs.append(task.forward(model, batch))
                 targets.append(task.given_targets(batch))
             values += sum(x.numel() for x in float_outputs(outputs[-1]))
-            few = is_table(outputs[0]) and len(outputs) * CHUNK < MIN_SAMPLES
-            if values >= ENOUGH_VALUES and not few:
+            seen, is_rows = len(outputs) * CHUNK, is_table(outputs[0])
+            few = is_rows and seen < MIN_SAMPLES
+            narrow = is_rows and outputs[0][0].numel() <= 2 and targets[0] is not None
+            if (values >= ENOUGH_VALUES and not few) or (seen >= MAX_SAMPLES and not narrow):
                 break
         pairs = zip(outputs, targets, strict=True)
         aligned = all(is_table(y) and getattr(t, "shape", ())[:1] == y.shape[:1] for y, t in pairs)
@@ -75,10 +78,14 @@ def settle(task: Task, evidence: Evidence) -> Task:
     if table[0].numel() == 1 and not declared:  # `is_logits` asks about several columns
         declared = None
     targets, link = evidence.targets, evidence.link
+    labels = None if targets is None or task.own_score else whole_numbers(targets)
+    if labels is not None and labels.min() > 0 and _names_labels(table, labels, link, first=1):
+        raise AmcError("the labels count from 1, and the model's classes from 0: subtract 1")
     kind = Classes if declared else _by_targets(table, targets, link, declared is None)
     kind = kind or _by_outputs(table, link, declared is None)
     if kind is Classes:
-        return replace(task, kind=Classes(link))
+        fit = targets is None or Classes().targets(targets, table) is not None
+        return replace(task, kind=Classes(link), has_targets=task.has_targets and fit)
     if kind is Regression and not _predicts(table, targets):  # they may be in other units
         task = replace(task, has_targets=False)
     link = link if kind in (MultiLabel, Outputs) else identity
@@ -106,9 +113,18 @@ def _by_targets(
         return Embeddings if _tells_identities(table, labels, link) else Classes
     if quantities is not None:
         return MultiLabel if binary and columns > 1 else Regression
-    if whole_numbers(targets) is not None and columns >= MIN_EMBEDDING:
-        return Classes if may_classify and _looks_like_logits(table) else Embeddings
-    return Outputs if targets.is_floating_point() and whole_numbers(targets) is None else None
+    if (labels := whole_numbers(targets)) is None:
+        return Outputs if targets.is_floating_point() else None
+    if may_classify and _names_labels(table, labels, link):  # others, such as -100, mark no label
+        return Classes
+    return Embeddings if _tells_identities(table, labels, link) else None
+
+
+def _names_labels(table: Tensor, labels: Tensor, link: Link, first: int = 0) -> bool:
+    """Whether the top column, counted from `first`, is the label far more often than by chance."""
+    matches = (Classes(link).answers(table)[:, None] + first == labels).float()
+    chance = float(matches.mean())
+    return float(matches.diag().mean()) - chance > max((1 - chance) / 3, 2 / len(table) ** 0.5)
 
 
 def _predicts(table: Tensor, targets: Tensor | None) -> bool:
@@ -128,14 +144,18 @@ def _by_outputs(table: Tensor, link: Link, may_classify: bool) -> type[Outputs]:
 
 
 def _looks_like_logits(table: Tensor) -> bool:
-    """Whether the columns share a scale and take turns to win, and show one of two marks of
-    training with a softmax. It has no gradient for a row's mean, which therefore hardly varies.
-    And it pushes the winner further ahead than in normal noise of the same covariance."""
-    columns, spreads, wins = table.shape[1], table.std(0), table.argmax(1).bincount()
+    """Whether the columns share a scale and take turns to win, and show a mark of training with a
+    softmax. A row's mean has no gradient, so it hardly varies, or under Adam falls as the row
+    spreads out. And the winner ends further ahead than in normal noise of the same covariance."""
+    columns, means, spreads = table.shape[1], table.mean(1), table.std(0)
+    wins = table.argmax(1).bincount()
     alike = spreads.max() < 8 * spreads.min() and (table < 0).any()
     if not alike or wins.max() == len(table) or table.softmax(1).amax(1).median() < 0.2:
         return False
-    if columns * table.mean(1).var() < 0.1 * spreads.square().mean():
+    steady = columns * means.var() < 0.1 * spreads.square().mean()
+    falls = torch.stack([means, table.std(1)]).corrcoef()[0, 1] < -0.55
+    one_up = (means < 0).float().mean() > 0.9 and (table.amax(1) > 0).float().mean() > 0.97
+    if columns >= MIN_CLASSES and (steady or (falls and one_up)):
         return True
     mixing = torch.randn(512, len(table), generator=torch.Generator().manual_seed(0))
     noise = table.mean(0) + mixing @ (table - table.mean(0)) / len(table) ** 0.5
@@ -149,15 +169,16 @@ def _has_one_length(table: Tensor) -> bool:
 
 
 def _tells_identities(table: Tensor, labels: Tensor, link: Link) -> bool:
-    """Whether labels that could be those of the columns say who is who among embeddings."""
+    """Whether the labels say who is who among embeddings, and are not those of the columns."""
     columns = table[0].numel()
     if columns < MIN_EMBEDDING or link is not identity or _looks_like_logits(table):
         return False
     if not guessing(labels.tolist(), table.argmax(1).tolist(), int(labels.unique().numel())):
         return False
-    chance = float((labels.bincount() / len(labels)).square().sum())
+    counts = labels.unique(return_counts=True)[1]
+    chance = float((counts / len(labels)).square().sum())
     clustered = Embeddings().score(table, labels) > (1 + chance) / 2
-    return _has_one_length(table) or (clustered and columns > int(labels.max()) + 1)
+    return _has_one_length(table) or (clustered and columns not in (len(counts), labels.max() + 1))
 
 
 def _link(task: Task, model: nn.Module, batch: Batch, outputs: Sequence[Any]) -> Link:
@@ -169,13 +190,21 @@ def _link(task: Task, model: nn.Module, batch: Batch, outputs: Sequence[Any]) ->
     def bounded(tables: Sequence[Any]) -> bool:
         return all(is_table(y) and not ((y < 0) | (y > 1)).any() for y in tables)
 
-    def scaled(gain: float) -> Any:
-        louder = tree_map_only(Tensor, lambda x: x * gain if x.is_floating_point() else x, batch)
-        return task.forward(model, louder)
+    def probe(gain: float) -> list[Any]:
+        def scale(x: Tensor) -> Tensor:  # Whole numbers from -1 up may index an embedding.
+            if not x.is_floating_point():
+                return x
+            return x.where(((x % 1 == 0) & (x >= -1)).all(0), x * gain)
 
-    if not bounded(outputs) or not bounded(faint := [scaled(0.1)]):
+        try:
+            found = task.forward(model, tree_map_only(Tensor, scale, batch))
+        except Exception:  # It ran on the batch itself, so it rejects only these made-up inputs.
+            return []
+        return [found] if is_table(found) and found.isfinite().all() else []
+
+    if not bounded(outputs) or not bounded(faint := probe(0.1)):
         return identity
     if all(y[0].numel() > 1 and ((y.sum(1) - 1).abs() < 1e-4).all() for y in [*outputs, *faint]):
         return undo_softmax
-    sigmoid = bounded([scaled(100)]) and not any(_has_one_length(y) for y in outputs if y.dim() > 1)
+    sigmoid = bounded(probe(100)) and not any(_has_one_length(y) for y in outputs if y.dim() > 1)
     return undo_sigmoid if sigmoid else identity

@@ -101,9 +101,11 @@ class Outputs:
         return float(scores[counts > 0].mean())
 
     def agreement(self, answers: Tensor, reference: Tensor) -> float:
-        """The score against the original's answers. Here, the lower of R² and top-1."""
-        same_top = float((answers.argmax(1) == reference.argmax(1)).float().mean())
-        return min(same_top, self.score(answers, reference))
+        """The score against the original's answers; if they may be classes, at most top-1."""
+        score = self.score(answers, reference)
+        if type(self) is not Outputs:
+            return score
+        return min(float((answers.argmax(1) == reference.argmax(1)).float().mean()), score)
 
     def members(self, reference: Tensor, targets: Tensor | None) -> Tensor | None:
         """Which samples belong to which class, where there may be classes: (samples, classes)."""
@@ -162,9 +164,6 @@ class Classes(Outputs):
     def score(self, answers: Tensor, targets: Tensor) -> float:
         return int((answers == targets).sum()) / len(targets)
 
-    def agreement(self, answers: Tensor, reference: Tensor) -> float:
-        return self.score(answers, reference)
-
     def members(self, reference: Tensor, targets: Tensor | None) -> Tensor:
         labels = self.answers(reference) if targets is None else targets
         return F.one_hot(labels, self.table(reference).shape[1]).bool()
@@ -197,9 +196,6 @@ class MultiLabel(Outputs):
     def parts(self, answers: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return 2 * (answers & targets).sum(0) / (answers.sum(0) + targets.sum(0)), targets.sum(0)
 
-    def agreement(self, answers: Tensor, reference: Tensor) -> float:
-        return self.score(answers, reference)
-
     def members(self, reference: Tensor, targets: Tensor | None) -> Tensor:
         return self.answers(reference) if targets is None else targets
 
@@ -215,9 +211,6 @@ class Regression(Outputs):
 
     def targets(self, given: Tensor, outputs: Tensor) -> Tensor | None:
         return given.float().reshape(len(given), -1) if given.numel() == outputs.numel() else None
-
-    def agreement(self, answers: Tensor, reference: Tensor) -> float:
-        return self.score(answers, reference)
 
     def members(self, reference: Tensor, targets: Tensor | None) -> None:
         return None
@@ -257,6 +250,12 @@ def whole_numbers(given: Tensor) -> Tensor | None:
     """As int64, if there is one for each sample."""
     labels = given.flatten().long()
     return labels if len(labels) == len(given) and (labels == given.flatten()).all() else None
+
+
+def mean_auc(scores: Tensor, members: Tensor) -> float:
+    """Over the columns that have five members and five others; NaN if none has."""
+    leads = (x[member, None] - x[~member] for x, member in zip(scores.T, members.T, strict=True))
+    return float(torch.tensor([x.sign().mean() for x in leads if min(x.shape) >= 5]).mean() + 1) / 2
 
 
 def _nearest(vectors: Tensor) -> Tensor:

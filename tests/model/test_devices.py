@@ -1,7 +1,6 @@
 """What GPUs need of a run, checked on the CPU."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,11 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amc
+from amc import parallel
 from amc.data.datasets import from_object
 from amc.model import device as runtime
-from amc.parallel import ALONE, joined
-from amc.training import loader as feed
-from amc.training import loop
+from amc.training import loader, loop
 
 
 @pytest.mark.parametrize("callers_block", [nullcontext(), torch.autocast("cpu")])
@@ -72,18 +70,18 @@ def test_cudnn_is_off_only_for_an_rnn_that_needs_a_backward(kind):
     assert seen == [False, True, True, False, False, False, True, True]
 
 
-def test_a_callers_group_that_takes_no_cpu_tensors_is_enough():
+def test_a_callers_group_that_takes_no_cpu_tensors_is_enough(monkeypatch):
     """Like NCCL's, this group has a backend for CUDA alone."""
     dist.init_process_group("cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
             dist.all_reduce(torch.ones(()))
-        with joined() as team:
-            team = replace(team, size=2)  # or it would not communicate
-            assert team.pool(torch.tensor(3.0)) == 1.5
-            assert team.agree({"batch": 8}) == {"batch": 8}
+        with parallel.join_launcher():
+            monkeypatch.setattr(parallel, "size", lambda: 2)  # or it would not communicate
+            assert parallel.mean(torch.tensor(3.0)) == 1.5
+            assert parallel.broadcast({"batch": 8}) == {"batch": 8}
             model = nn.Linear(2, 1)
-            wrapped = team.wrap(model)
+            wrapped = parallel.data_parallel(model)
             wrapped(torch.ones(1, 2)).backward()
             assert model.bias.grad == 1
         assert dist.is_initialized()
@@ -103,7 +101,7 @@ class Augmented(torch.utils.data.Dataset):
         self.kind = kind
 
     def __len__(self):
-        return feed.READ_AHEAD_FROM
+        return loader.READ_AHEAD_FROM
 
     def __getitem__(self, index):
         return torch.ones(3).as_subclass(self.kind) * index
@@ -112,5 +110,5 @@ class Augmented(torch.utils.data.Dataset):
 @pytest.mark.parametrize("kind", [torch.Tensor, OnGpu])
 def test_readers_are_forked_only_for_data_that_needs_no_gpu(kind):
     samples = from_object(Augmented(kind))
-    batches = feed.Feed(samples, 8, torch.device("cuda"), torch.Generator(), ALONE)
+    batches = loader.Loader(samples, 8, torch.device("cuda"), torch.Generator())
     assert bool(batches._readers()) == (kind is torch.Tensor)

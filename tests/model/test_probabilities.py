@@ -12,7 +12,7 @@ from amc.envs.adapters import resolve, task_of
 from amc.model.evidence import Evidence, settle
 from amc.model.kinds import Classes, identity, undo_sigmoid, undo_softmax
 from amc.result import Result
-from amc.workflows.saved import evaluate
+from amc.workflows.evaluate import evaluate
 
 pytestmark = pytest.mark.usefixtures("short_plans")
 

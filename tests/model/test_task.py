@@ -168,7 +168,7 @@ def test_scores_and_divergences_by_hand():
     expected = kl_divergence(Bernoulli(logits=b), Bernoulli(logits=a))
     torch.testing.assert_close(MultiLabel().divergence(a, b), expected.sum(1))
     torch.testing.assert_close(Classes().divergence(a[:, 0], b[:, 0]), expected[:, 0])
-    r2 = 1 - np.square(a - b).sum(0) / (7 * b.numpy().var(0))
+    r2 = 1 - np.square((a - b).numpy()).sum(0) / (7 * b.numpy().var(0))
     assert Regression().score(a, b) == pytest.approx(float(r2.mean()), rel=1e-5)
     vectors = torch.tensor([[1, 0], [5, 1], [0, 1], [-1, 3], [1, 4.0]])
     assert Embeddings().score(vectors, torch.tensor([0, 0, 1, 1, 0])) == pytest.approx(3 / 5)
