@@ -1,87 +1,87 @@
-"""What Ray workers can shorten, and what two of them do.
+"""What a second worker does to the default MobileNetV2 run, phase by phase.
 
     python benchmarks/scaling.py DATA
 
-DATA holds cifar10-train.npz and cifar10-resnet20.th. Rows go to results/scaling.json as they
-finish, so a stopped run resumes. The tables in docs/cluster.md are then rewritten, the serial
-shares from the phases in results/accuracy.json. Run nothing else beside this.
+DATA holds imagenet-train/ and imagenet-val/. Rows go to results/scaling.json as they finish, so a
+stopped run resumes. The tables in docs/cluster.md are then rewritten. Run nothing else beside this.
 """
 
 import json
+import os
+import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from tables import MEASURING, MODELS, RESULTS, rewrite
+from tables import RESULTS, machine, rewrite
+
+from amc.workflows.evaluate import evaluate
 
 Row = dict[str, Any]
 FILE, PAGE = RESULTS / "scaling.json", Path(__file__).parent.parent / "docs/cluster.md"
-SHARED = ("calibrate", "probe", "select")
-"""And the search, where an episode has several chunks."""
-FULL_RUNS = ("mobilenetv2/0.5/defaults/0", "resnet50/0.5/defaults/0")
-CREWS = {
-    "One process, one thread": (1, 1),
-    "One thread and two workers": (1, 2),
-    "One process, two threads": (2, 1),
+PHASES = {
+    "Calibration and ranking": ("calibrate", "rank"),
+    "Probing and search": ("probe", "search"),
+    "Selection": ("select", "confirm"),
+    "Building": ("build", "curve"),
+    "Recovery": ("recover",),
+    "Measuring and timing": ("measure", "time"),
 }
 
 
-def measure(data: Path, threads: int, workers: int) -> Row:
-    import torch
-
-    import amc
-
-    torch.set_num_threads(threads)
-    result = amc.prune(
-        "resnet20",
-        data / "cifar10-train.npz",
-        weights=data / "cifar10-resnet20.th",
-        flops=0.5,
-        episodes=20,
-        error="top1",
-        recover=False,
-        device="cpu",
-        workers=workers,
-    )
-    return {"phases": result.summary.seconds, "widths": [len(x) for x in result.kept.values()]}
+def measure(data: Path, workers: int) -> Row:
+    """The command is timed from outside, and its model is scored afterwards."""
+    command = [sys.executable, "-m", "amc.train", "--model", "mobilenetv2", "--flops", "0.5"]
+    command += ["--data", str(data / "imagenet-train"), "--device", "cpu", f"--workers={workers}"]
+    threads = {"OMP_NUM_THREADS": str(workers)}  # the workers share them
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        subprocess.run([*command, "--out", folder], env=os.environ | threads, check=True)
+        seconds = time.perf_counter() - start
+        phases = json.loads(Path(folder, "results.json").read_text())["seconds"]
+        scored = evaluate(Path(folder), data / "imagenet-val").models["pruned"]
+    quality = {"score": scored.score, "divergence": scored.divergence}
+    return {"seconds": round(seconds, 1), "phases": phases} | quality | machine()
 
 
-def amdahl(name: str, phases: dict[str, float], shared: tuple[str, ...]) -> list[str]:
-    total = phases["total"] - sum(phases.get(phase, 0) for phase in ("recover", *MEASURING))
-    serial = 1 - sum(phases[phase] for phase in shared) / total
-    gains = (1 / (serial + (1 - serial) / workers) for workers in (2, 8, float("inf")))
-    return [name, f"{total:.0f}", f"{serial:.0%}", *(f"{gain:.2f}×" for gain in gains)]
+def serial_share(one: float, two: float) -> float:
+    """By Amdahl's law, from the seconds of one worker and of two."""
+    return min(max(2 * two / one - 1, 0), 1)
 
 
-def shares(rows: dict[str, Row]) -> Iterator[list[str]]:
-    yield ["Run", "Seconds", "Serial share", "2 workers", "8 workers", "Any number"]
-    accuracy = json.loads((RESULTS / "accuracy.json").read_text())
-    for run in FULL_RUNS:
-        yield amdahl(f"{MODELS[run.partition('/')[0]]}, defaults", accuracy[run]["phases"], SHARED)
-    alone = rows[next(iter(CREWS))]["phases"]
-    yield amdahl("ResNet-20, `--error top1`, 20 episodes", alone, (*SHARED, "search"))
+def timings(one: Row, two: Row) -> Iterator[list[str]]:
+    yield ["", "One worker", "Two workers", "Speed-up", "Serial share"]
+    rows = {
+        name: [sum(row["phases"].get(phase, 0) for phase in phases) for row in (one, two)]
+        for name, phases in PHASES.items()
+    }
+    whole = [one["seconds"], two["seconds"]]
+    rows["Imports, tracing, reading, saving"] = [
+        seconds - sum(row[i] for row in rows.values()) for i, seconds in enumerate(whole)
+    ]
+    for name, (a, b) in (rows | {"**The whole command**": whole}).items():
+        yield [name, f"{a:.0f} s", f"{b:.0f} s", f"{a / b:.2f}×", f"{serial_share(a, b):.0%}"]
+    yield ["Top-1", *(f"{100 * row['score']:.1f}" for row in (one, two)), "", ""]
+    yield ["Divergence", *(f"{row['divergence']:.3f}" for row in (one, two)), "", ""]
 
 
-def timings(rows: dict[str, Row]) -> Iterator[list[str]]:
-    phases, first = ("calibrate", "probe", "search", "select", "total"), rows[next(iter(CREWS))]
-    yield ["", *map(str.capitalize, phases), "Widths"]
-    for name in CREWS:
-        seconds = (f"{rows[name]['phases'][phase]:.1f}" for phase in phases)
-        yield [name, *seconds, "same" if rows[name]["widths"] == first["widths"] else "differ"]
+def bounds(one: Row, two: Row) -> Iterator[list[str]]:
+    serial, counts = serial_share(one["seconds"], two["seconds"]), (8, 64)
+    yield ["Workers", *map(str, counts)]
+    yield ["Speed-up, at most", *(f"{1 / (serial + (1 - serial) / n):.1f}×" for n in counts)]
 
 
 def main(data: Path) -> None:
     rows = json.loads(FILE.read_text()) if FILE.exists() else {}
-    for name, crew in CREWS.items():
-        if name not in rows:
-            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                rows[name] = fresh.submit(measure, data, *crew).result()
-            print(name, rows[name], flush=True)
-            FILE.write_text(json.dumps(rows, indent=1) + "\n")
-    rewrite(PAGE, {"shares": shares(rows), "timings": timings(rows)})
+    for workers in ("2", "1"):
+        if workers not in rows:
+            rows[workers] = measure(data, int(workers))
+            FILE.write_text(json.dumps(rows, indent=1, sort_keys=True) + "\n")
+    both = rows["1"], rows["2"]
+    rewrite(PAGE, {"timings": timings(*both), "bounds": bounds(*both)})
 
 
 if __name__ == "__main__":
