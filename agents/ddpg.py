@@ -66,7 +66,7 @@ class AmcDDPG(DDPG):
             batch_size=BATCH,
             gamma=1.0,
             train_freq=steps,
-            gradient_steps=UPDATES,
+            gradient_steps=UPDATES * getattr(env, "num_envs", 1),
             replay_buffer_class=EpisodeBuffer,
             replay_buffer_kwargs={"caution": 0.0 if cold_start else CAUTION},
             policy_kwargs={

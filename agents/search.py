@@ -102,7 +102,7 @@ def _make(
         return AmcDDPG(env, steps, episodes, seed, cold_start, learns=name == "ddpg")
     common: dict[str, Any] = {"gamma": 1.0, "seed": seed, "device": "cpu"}
     if name == "ppo":
-        size = PPO_EPISODES * steps
+        size = math.ceil(PPO_EPISODES / env.num_envs) * steps
         policy = {"log_std_init": np.log(SIGMA_START)}
         return PPO(
             "MlpPolicy",
@@ -119,7 +119,7 @@ def _make(
         buffer_size=steps * episodes,
         learning_starts=steps * round(WARM_UP * episodes),
         train_freq=steps,
-        gradient_steps=steps,
+        gradient_steps=steps * env.num_envs,
         action_noise=NormalActionNoise(np.zeros(1), np.full(1, SIGMA_START)),
         policy_kwargs={"net_arch": [64, 64]},
         **common,

@@ -17,9 +17,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, partial
 from io import BytesIO
 from itertools import chain, zip_longest
+from operator import attrgetter, methodcaller
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
@@ -31,6 +35,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
+PATIENCE = timedelta(days=1)
+"""A process may wait while another measures a large test set. One that dies is noticed at once."""
+BAD_INPUT = 2
+"""The exit status of a worker that has met an `AmcError`."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,8 @@ def map(
     try:
         with alone():
             found += ([function(item)] for item in track(share))
+    except WorkerLost:
+        raise
     except AmcError as error:  # it is raised below, in every process
         found.append(error)
     results = list(filter(None, chain(*zip_longest(*gather(found)))))
@@ -113,7 +123,7 @@ def gather(value: T) -> list[T]:
     found: list[Any] = [None] * size()
     with _communicating():
         dist.all_gather_object(found, _pack(value), _group.get().cpu)
-    return [value if i == rank() else _unpack(each) for i, each in enumerate(found)]
+    return [value if i == rank() else pickle.loads(each) for i, each in enumerate(found)]
 
 
 def broadcast(value: T) -> T:
@@ -125,7 +135,7 @@ def broadcast(value: T) -> T:
     box = [_pack(value) if rank() == 0 else b""]
     with _communicating():
         dist.broadcast_object_list(box, group=_group.get().cpu)
-    return value if rank() == 0 else _unpack(box[0])
+    return value if rank() == 0 else pickle.loads(box[0])
 
 
 def sum(tensor: Tensor) -> Tensor:
@@ -151,6 +161,12 @@ def data_parallel(model: nn.Module) -> nn.Module:
         return model
     from torch.nn.parallel import DistributedDataParallel
 
+    def laid_out_like(x: Tensor, grad: Tensor) -> Tensor:
+        """A depthwise filter has two forms of the same strides, and DDP warns if they differ."""
+        return grad if grad.stride() == x.stride() else x.detach().clone().copy_(grad)
+
+    for parameter in filter(attrgetter("requires_grad"), model.parameters()):
+        parameter.register_hook(partial(laid_out_like, parameter.detach()))
     group = _group.get().cpu if next(model.parameters()).is_cpu else None
     return DistributedDataParallel(model, process_group=group, init_sync=False, static_graph=True)
 
@@ -183,7 +199,8 @@ def join_launcher() -> Iterator[None]:
                 raise AmcError(f"WORLD_SIZE is set, but no group was joined: {cause}") from error
         cpu: Any = None
         if "cpu:" not in dist.get_backend_config():
-            stack.callback(dist.destroy_process_group, cpu := dist.new_group(backend="gloo"))
+            cpu = dist.new_group(backend="gloo", timeout=PATIENCE)
+            stack.callback(dist.destroy_process_group, cpu)
         local = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
         yield stack.enter_context(
             _within(_Group(dist.get_rank(), dist.get_world_size(), local, cpu))
@@ -198,13 +215,9 @@ def start_workers(count: int, work: Callable[[], object], device: str | None) ->
     gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
     if 0 < gpus < count:
         raise AmcError(f"{count} workers need a GPU each, and there are {gpus}")
-    try:
-        packed = cloudpickle.dumps(work)
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        cause = first_line(error)
-        raise AmcError(f"the model or its data cannot be sent to workers: {cause}") from error
+    packed = _with_its_code(work)
     threads, workers = max(torch.get_num_threads() // count, 1), list[subprocess.Popen[bytes]]()
-    with tempfile.TemporaryDirectory(prefix="amc-") as folder:
+    with tempfile.TemporaryDirectory(prefix="amc-") as folder, ExitStack() as stack:
         token = _started.set(workers)
         try:
             workers += (_start_worker(threads) for _ in range(1, count))
@@ -214,11 +227,11 @@ def start_workers(count: int, work: Callable[[], object], device: str | None) ->
                 worker.stdin.flush()
             if not all(worker.stdout and worker.stdout.read(1) for worker in workers):
                 raise WorkerLost("a worker did not start")
-            with _local_group(folder, 0, count, gpus, threads):
-                yield
+            stack.enter_context(_local_group(folder, 0, count, gpus, threads))
+            yield
         except (WorkerLost, RuntimeError, BrokenPipeError) as error:  # DDP raises the second
             if lost := _cause_of_loss(workers, Path(folder)):
-                raise WorkerLost(lost) from error
+                raise lost from error
             raise
         finally:
             _started.reset(token)
@@ -226,6 +239,26 @@ def start_workers(count: int, work: Callable[[], object], device: str | None) ->
                 worker.kill()
                 with suppress(BrokenPipeError):
                     worker.communicate()
+
+
+def _with_its_code(work: Callable[[], object]) -> bytes:
+    """A module that no import would find, such as one loaded by its path, is pickled by value."""
+
+    @cache
+    def importable(name: str) -> bool:
+        return name == "__main__" or any(each.find_spec(name, None) for each in sys.meta_path)
+
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            own = type(module) is ModuleType and vars(module).get("__name__") == name
+            if own and vars(module).get("__file__") and not importable(name.partition(".")[0]):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return cloudpickle.dumps(work)
+        except (pickle.PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+            cause = first_line(error)
+            raise AmcError(f"the model or its data cannot be sent to workers: {cause}") from error
 
 
 def _start_worker(threads: int) -> subprocess.Popen[bytes]:
@@ -260,18 +293,19 @@ def _serve() -> None:
         except Exception as error:  # the leader reports it
             cause = error if isinstance(error, AmcError) else repr(error)
             Path(folder, f"{number}.txt").write_text(str(cause), "utf-8", "replace")
-            os._exit(1)
+            os._exit(BAD_INPUT if isinstance(error, AmcError) else 1)
     os._exit(0)
 
 
-def _cause_of_loss(workers: Sequence[subprocess.Popen[bytes]], folder: Path) -> str | None:
+def _cause_of_loss(workers: Sequence[subprocess.Popen[bytes]], folder: Path) -> AmcError | None:
     """Why a worker has stopped; None if none has failed."""
     for number, worker in enumerate(workers, 1):
         with suppress(subprocess.TimeoutExpired):
             if status := worker.wait(1 / len(workers)):
                 file = folder / f"{number}.txt"
                 cause = file.read_text("utf-8") if file.exists() else f"exit status {status}"
-                return f"worker {number} stopped: {cause}"
+                lost = WorkerLost(f"worker {number} stopped: {cause}")
+                return AmcError(cause) if status == BAD_INPUT and file.exists() else lost
     return None
 
 
@@ -297,7 +331,7 @@ def _process_group(on_gpus: bool, **options: Any) -> Iterator[None]:
     import torch.distributed as dist
 
     hook, nccl = sys.excepthook, on_gpus and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", **options)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=PATIENCE, **options)
     try:
         yield
     finally:
@@ -322,18 +356,14 @@ def _communicating() -> Iterator[None]:
         raise WorkerLost("another process of the run has stopped") from error
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor goes to the receiver's own GPU."""
+        if isinstance(value, sys.modules["torch"].Tensor) and value.is_cuda:
+            return methodcaller("cuda"), (value.detach().cpu(),)
+        return super().reducer_override(value)
+
+
 def _pack(value: Any) -> bytes:
-    import torch
-
-    buffer = BytesIO()
-    torch.save(value, buffer, cloudpickle)
+    _Pickler(buffer := BytesIO()).dump(value)
     return buffer.getvalue()
-
-
-def _unpack(packed: bytes) -> Any:
-    import torch
-
-    def place(storage: Any, location: str) -> Any:
-        return storage.cuda() if location.startswith("cuda") else None
-
-    return torch.load(BytesIO(packed), place, weights_only=False)

@@ -48,6 +48,7 @@ class Stopwatch(Progress):
         self.progress = progress
         self.start = time.monotonic()
         self.phases: defaultdict[str, float] = defaultdict(float)
+        self.notes: list[str] = []
 
     def track(self, items: Iterable[T], phase: str, total: int | None = None) -> Iterator[T]:
         start = time.monotonic()
@@ -62,6 +63,7 @@ class Stopwatch(Progress):
         self.progress.status(text)
 
     def note(self, text: str) -> None:
+        self.notes.append(text)
         self.progress.note(text)
 
     def seconds(self) -> dict[str, float]:

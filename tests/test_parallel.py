@@ -1,5 +1,6 @@
 """Real workers against one process."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -17,12 +18,15 @@ import psutil
 import pytest
 import torch
 from support import own_model
+from support.runs import breaking
 
 import amc
 from amc import parallel
 from amc.agents.search import search
 from amc.errors import AmcError
 from amc.progress import SILENT, Stopwatch
+from amc.storage.run import Run
+from amc.training.loop import Trainer
 from amc.workflows import effort, latency
 
 MODEL = "mine.py:Mine"
@@ -43,13 +47,10 @@ def folder(tmp_path, monkeypatch):
     assert not torch.distributed.is_initialized() and "GLOO_SOCKET_IFNAME" not in os.environ
 
 
-def alone():
-    return amc.prune(MODEL, **own_model.RULE).model.state_dict()
-
-
-def assert_alike(found, expected):
-    """A step of Adam makes much of a rounding error in a gradient near zero."""
-    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=2e-3)
+def assert_like_one_process(found, **options):
+    """On images this small, calibration samples every position, so only rounding differs."""
+    expected = amc.prune(MODEL, **own_model.RULE | options).model.state_dict()
+    torch.testing.assert_close(dict(found), dict(expected), rtol=1e-3, atol=1e-4)
 
 
 def test_three_processes_share_out_a_map_and_listen_on_loopback_only():
@@ -79,11 +80,17 @@ def test_a_script_with_its_own_class_and_no_main_guard_gets_the_model_of_one_pro
     script = Path("mine.py").read_text().replace('if __name__ == "__main__"', "if True")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert_alike({name: torch.tensor(x) for name, x in json.loads(done.stdout).items()}, alone())
+    found = {name: torch.tensor(x) for name, x in json.loads(done.stdout).items()}
+    assert_like_one_process(found, recover=False)
 
 
-def test_workers_search_for_several_budgets():
-    results = amc.prune(MODEL, flops=[0.3, 0.6], episodes=7, workers=2, device="cpu", out="run")
+def test_workers_search_for_several_budgets_with_a_class_that_they_cannot_import(monkeypatch):
+    spec = importlib.util.spec_from_file_location("nowhere", "mine.py")
+    monkeypatch.setitem(sys.modules, "nowhere", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    results = amc.prune(
+        module.Mine(), flops=[0.3, 0.6], episodes=7, workers=2, device="cpu", out="run"
+    )
     for result, budget in zip(results, (0.3, 0.6), strict=True):
         original, *_, final = result.summary.models.values()
         assert 0.8 * budget < final.flops / original.flops <= budget
@@ -129,7 +136,32 @@ def test_a_killed_worker_stops_the_run_which_then_resumes():
     with pytest.raises(AmcError, match=r"^worker 1 stopped: exit status -9; go on with --resume"):
         amc.prune(MODEL, workers=2, out="run", **own_model.RULE)
     assert list(Path("run/unfinished").glob("widths_*"))
-    assert_alike(amc.prune(MODEL, resume="run", workers=1).model.state_dict(), alone())
+    assert_like_one_process(amc.prune(MODEL, resume="run", workers=1).model.state_dict())
+
+
+def test_a_recovery_that_workers_began_is_finished_by_one_process(monkeypatch):
+    """Their steps are fewer, on batches twice as large."""
+    monkeypatch.setattr(Run, "due", lambda run: run.folder is not None)
+    steps = breaking(monkeypatch, Trainer, "_step", 4)
+    with pytest.raises(KeyboardInterrupt):
+        amc.prune(MODEL, workers=2, out="run", **own_model.RULE)
+    steps.append(None)
+    summary = amc.prune(MODEL, resume="run", workers=1).summary
+    assert (len(steps) - 5, summary.counts["recovery_steps"]) == (7, 12)
+
+
+def test_bad_input_that_only_a_worker_meets_is_no_reason_to_resume():
+    def work():
+        if parallel.rank():
+            raise AmcError("sample 9 holds NaN")
+        parallel.gather(None)
+
+    with (
+        pytest.raises(AmcError, match=r"^sample 9 holds NaN$") as raised,
+        parallel.start_workers(2, work, "cpu"),
+    ):
+        work()
+    assert type(raised.value) is AmcError
 
 
 def test_a_failed_worker_ends_a_phase_in_which_no_process_waits_for_another():
@@ -157,11 +189,11 @@ def test_train_under_torchrun_saves_and_prints_once():
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-port {port} -m amc train"
-    command = [sys.executable, *launcher.split(), *OPTIONS]
+    command = [sys.executable, *launcher.split(), *OPTIONS, "--no-recover"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("Saved.")) == (0, 1), done.stderr
     [run] = Path("checkpoints").iterdir()
-    assert_alike(amc.load(run, model=MODEL).state_dict(), alone())
+    assert_like_one_process(amc.load(run, model=MODEL).state_dict(), recover=False)
 
 
 def test_what_cannot_be_sent_is_named():

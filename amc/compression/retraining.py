@@ -53,7 +53,7 @@ class RetrainingPlan:
         """Counts from the model's cost and the data's size, never from the clock."""
         layers, speed = original.graph.layers, original.speed
         usual = min(USUAL_SAMPLES * speed**0.9, MAX_EPOCHS * samples)
-        batch = 2 ** int(math.log2(max(min(usual**0.5 / 10, 64), CHUNK)))
+        batch = shareable(2 ** int(math.log2(max(min(usual**0.5 / 10, 64), CHUNK))))
         if target.quantize == "codebook" and not target.surgery:  # there is little to make up for
             usual /= 2
         steps = math.ceil((usual if epochs is None else epochs * samples) / batch)
@@ -62,7 +62,7 @@ class RetrainingPlan:
         gradual = steps - last >= LONG_STEPS
         plain = len(layers) <= SHALLOW and not any(x.norm for x in layers)
         relearns = gradual and plain and samples >= LONG_SAMPLES and original.differentiable
-        return cls(shareable(batch), steps - last, last, gradual, relearns)
+        return cls(batch, steps - last, last, gradual, relearns)
 
 
 @dataclass(frozen=True, eq=False)

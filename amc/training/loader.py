@@ -37,7 +37,11 @@ class Loader:
 
     def __next__(self) -> Batch:
         if (self.taken + 1) * self.size > len(self.order):
-            self.seek(torch.randperm(len(self.samples), generator=self.generator), 0)
+            count = len(self.samples)  # many processes' batch may be larger than that
+            orders = (
+                torch.randperm(count, generator=self.generator) for _ in range(0, self.size, count)
+            )
+            self.seek(torch.cat(list(orders)), 0)
         if self._epoch is None:
             rows = self.order[: len(self.order) // self.size * self.size].view(-1, self.size)
             self._epoch = self._read(rows[self.taken :, parallel.part(self.size)])

@@ -1,6 +1,8 @@
 """Train a pruned model towards its original, resumably, and keep it only if that helps."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ from amc.training.optimizer import WhitenedAdam
 
 SAMPLES_A_CHECK = 4
 """Between two checks lie at least this many times as many samples as a check reads."""
+STEPS_AT_DOUBLE_BATCH = 0.55
+"""The share of the steps that recover about as much."""
 NEGLIGIBLE = 1e-3
 """This holds both for a distance, and for a loss by the adapter's own metric."""
 
@@ -79,12 +83,15 @@ def distil(
     others = optimizer.tensors() + ([*best.tensors(), checked] if checks > 1 else [])
 
     def state() -> dict[str, Any]:
-        return {"trainer": trainer.state(), "others": others, "seconds": schedule.seconds}
+        found = {"trainer": trainer.state(), "others": others}
+        return found | {"seconds": schedule.seconds, "batch": recipe.batch}
 
     if saved := run.get(step) or (parallel.size() > 1 and parallel.broadcast(state())):
         trainer.load(saved["trainer"])
         overwrite(others, saved["others"])
         schedule = Schedule(schedule.steps, saved["seconds"])
+        if saved.get("batch", recipe.batch) != recipe.batch and schedule.steps < math.inf:
+            trainer.steps = round(trainer.done * schedule.steps)  # the workers were more or fewer
     del saved
     least_steps = SAMPLES_A_CHECK * 2 * len(scorer.data.selection) / recipe.batch
     try:
@@ -129,8 +136,12 @@ def recover(
         return candidate.model, 0
     deep = len(original.graph.layers) > recipes.SHALLOW
     strong = deep and not size and parallel.lead(lambda: _can_warp(scorer, selection[0].batch))
-    chunk = scorer.data.plan.chunk
-    recipe = (recipes.DEEP if strong else recipes.LIGHT).with_batch(shareable(chunk), chunk)
+    recipe = replace(recipes.DEEP if strong else recipes.LIGHT, batch=scorer.data.plan.chunk)
+    if parallel.size() > 1:  # much of a small step's time is not in its samples, and is not shared
+        rate = recipe.learning_rate * 2**0.5
+        recipe = replace(recipe, batch=2 * recipe.batch, learning_rate=rate)
+        recipe = recipe.with_batch(shareable(recipe.batch), recipe.batch)
+        schedule = Schedule(schedule.steps * STEPS_AT_DOUBLE_BATCH, schedule.seconds)
     best = Best(candidate.model, lambda model: [sized.error_of(model, selection)])
     steps = distil(candidate, scorer, statistics, size, recipe, schedule, seed, best, run, step)
     if not best.improved:

@@ -116,7 +116,7 @@ def plan_pruning(
 
 
 def seconds_a_sample(source: Source, task: Task, original: TracedModel) -> float:
-    """How long the processes together take for a pass through the original."""
+    """How long one process takes for a pass through the original."""
     samples = source.samples or Samples.of(source.adapter.example(None))
     batch, times = samples[[0] * CHUNK].batch(original.device), []
     for _ in range(3):
@@ -124,7 +124,7 @@ def seconds_a_sample(source: Source, task: Task, original: TracedModel) -> float
         outputs = task.forward(original.module, batch)
         task.divergence(outputs, outputs).tolist()  # this waits for a GPU
         times.append(time.monotonic() - start)
-    return parallel.broadcast(statistics.median(times) / CHUNK / parallel.size())
+    return parallel.broadcast(statistics.median(times) / CHUNK)
 
 
 def _plan_for_deadline(
@@ -141,9 +141,10 @@ def _plan_for_deadline(
     whole = run.seconds_left()
     for plan in [Plan(**kept)] if (kept := run.get("plan")) else plans:
         samples = plan.samples(len(original.graph.groups)) * (models or ATTEMPTS)
-        planned = (PASSES * samples + synthetic.PASSES * plan.synthetic) * sample
+        planned = (PASSES * samples + synthetic.PASSES * plan.synthetic) * sample / parallel.size()
         measured = len(source.test or range(plan.check)) + plan.renorm
-        closing = 3 * (1 + max(models, 1)) * measured * sample + timings * timing
+        each = max((1 + max(models, 1)) / parallel.size(), 1)  # a process measures whole models
+        closing = 3 * each * measured * sample + timings * timing
         if planned <= share * (left := whole - closing):
             break
     if planned > max(share, 0.5) * left and not kept:

@@ -84,46 +84,23 @@ def finetune_run(inputs: Inputs, settings: Tuning, run: Run) -> list[Result]:
         return source.finished(original, replace(candidate, model=best.model), size)
 
     with run.on_interrupt(lambda: finished().write):
-        samples = data.training[: plan.renorm]
-        statistics = calibrate(
-            original, task.forward, samples, plan.chunk, settings.seed, run.progress
-        )
+        samples, seed = data.training[: plan.renorm], settings.seed
+        statistics = calibrate(original, task.forward, samples, plan.chunk, seed, run.progress)
         schedule = Schedule(_steps(original, data, recipe.batch, settings), run.seconds_left())
-        seed = settings.seed
-        steps = distil(
-            candidate,
-            scorer,
-            statistics,
-            size,
-            recipe,
-            schedule,
-            seed,
-            best,
-            run,
-            "finetune",
-            CHECKS,
-        )
+        student = candidate, scorer, statistics, size
+        steps = distil(*student, recipe, schedule, seed, best, run, "finetune", CHECKS)
         if not best.improved:
             run.progress.note(
                 "Fine-tuning did not help on samples that it had not seen: the model stays."
             )
-        unseen, models = (
-            Unseen.of(source, task, original, data),
-            {"pruned": saved.pruned, "finetuned": best.model},
-        )
+        unseen = Unseen.of(source, task, original, data)
+        models = {"pruned": saved.pruned, "finetuned": best.model}
         metrics = unseen.measure(models, run.progress, dict.fromkeys(models, size))
     counts = {"selection": plan.selection, "check": plan.check, "training": len(data.training)}
     counts |= {"batch": recipe.batch, "steps": steps}
     summary = unseen.summary(metrics, kept_widths(original, candidate), counts, run)
-    return [
-        Result(
-            **vars(finished()),
-            settings=settings,
-            summary=summary,
-            episodes=[],
-            label=settings.label,
-        )
-    ]
+    found = vars(finished())
+    return [Result(**found, settings=settings, summary=summary, episodes=[], label=settings.label)]
 
 
 def _start(
@@ -152,6 +129,7 @@ def _start(
     model = fast(clone(pruned), original.device, lambda m: sized.task.forward(m, plain[0].batch))
     best = Best(model.requires_grad_(False), errors)
     measured = len(scorer.data.test or scorer.data.check) / scorer.data.plan.chunk / len(chunks)
+    measured *= parallel.size()  # they share out these chunks, but each measures whole models
     run.deadline -= 2 * (1 + measured) * (time.monotonic() - begun) + SAVING_SECONDS
     if (left := run.seconds_left()) <= 0 and run.get("finetune") is None:
         raise too_short(2 * ((settings.time_limit or 0) - left))

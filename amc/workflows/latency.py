@@ -14,7 +14,7 @@ from amc.data import Forward
 from amc.data.resizing import Size, resized
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Policy, Problem
-from amc.errors import AmcError
+from amc.errors import AmcError, WorkerLost
 from amc.model.traced import TracedModel
 from amc.progress import Progress
 from amc.settings import Settings
@@ -51,6 +51,8 @@ class Timer:
         for runtime in dict.fromkeys([asked, replace(asked, name="torch")]):
             try:
                 return self._time(runtime, models), str(runtime)
+            except WorkerLost:
+                raise
             except AmcError as error:
                 self.progress.note(f"Not timed ({runtime}): {error}")
         return {}, ""

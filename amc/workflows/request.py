@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -107,7 +108,7 @@ def refusal(folder: Path | None, what: str, before: Any, now: Any) -> AmcError:
 
 class _Mute(Progress):
     def note(self, text: str) -> None:
-        """The leader says the same."""
+        """The leader speaks for all."""
 
 
 def _work(verb: Callable[[Inputs, S, Run], T], inputs: Inputs, settings: S, run: Run | None) -> T:
@@ -117,7 +118,11 @@ def _work(verb: Callable[[Inputs, S, Run], T], inputs: Inputs, settings: S, run:
     if limit := getattr(settings, "time_limit", None):
         run.deadline = run.progress.start + limit
     with working(settings.seed, parallel.own_device(settings.device)):
-        return verb(inputs, settings, run)
+        result = verb(inputs, settings, run)
+    for note in chain(*parallel.gather(run.progress.notes)[1:]):
+        if note not in run.progress.notes:  # such as that of a bad image in another's share
+            run.progress.note(note)
+    return result
 
 
 def _sendable(inputs: Inputs) -> Inputs:

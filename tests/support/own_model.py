@@ -58,5 +58,5 @@ def shorten():
 
 
 if __name__ == "__main__":
-    model = amc.prune(Mine(), workers=2, **RULE).model
+    model = amc.prune(Mine(), workers=2, recover=False, **RULE).model
     print(json.dumps({name: x.tolist() for name, x in model.state_dict().items()}))

@@ -214,3 +214,11 @@ def test_a_model_that_takes_the_root_of_its_pixels_is_not_tinted(tiny_images, mo
     model = fit_statistics(model, images).eval()
     metrics = amc.prune(model, images, agent="sensitivity").summary.models
     assert metrics["recovered"].divergence < metrics["pruned"].divergence
+
+
+def test_a_batch_may_be_larger_than_the_data():
+    loader = Loader(
+        Samples.of(torch.arange(5.0)[:, None]), 12, torch.device("cpu"), torch.Generator()
+    )
+    for _ in range(2):
+        assert sorted(next(loader).flatten().long().bincount().tolist()) == [2, 2, 2, 3, 3]

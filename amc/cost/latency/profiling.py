@@ -41,5 +41,6 @@ def probe_timings(
     if known and not fit(graph, runtime.batch, known)[1]:
         return known
     models = {n: (build(graph, original.module, w), original.example) for n, w in probes.items()}
-    cache.store(key, seconds := time_together(runtime, forward, models, progress))
+    seconds = time_together(runtime, forward, models, progress)
+    parallel.lead(lambda: cache.store(key, seconds))
     return seconds
