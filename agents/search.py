@@ -1,9 +1,10 @@
 """Let any of the learning agents play, and note what it tried."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from amc import parallel
 from amc.agents.ddpg import SIGMA_START, WARM_UP, AmcDDPG
 
 Env = gymnasium.Env[Any, Any]
-WRAPPERS_KEYS = ("episode", "terminal_observation", "TimeLimit.truncated")
 PPO_EPISODES = 4
 """Episodes between PPO's updates."""
 GREEDY_AT = (0.6, 0.7, 0.8, 0.9, 1.0)
@@ -40,7 +40,7 @@ class Outcome:
 
 def search(
     name: str,
-    env: Env,
+    make_env: Callable[[], Env],
     steps: int,
     episodes: int,
     seed: int,
@@ -52,7 +52,8 @@ def search(
     Each process plays one episode a round, and all learn from all. With `log`, SB3's logger
     writes to that folder for TensorBoard.
     """
-    shared, size = _SharedEnv(env), parallel.size()
+    envs, size = [make_env() for _ in range(parallel.size())], parallel.size()
+    shared, env = _SharedEnvs(envs, steps), envs[parallel.rank()]
     agent = _make(name, shared, steps, math.ceil(episodes / size) * size, seed, cold_start)
     # Without a logger, each `learn` would leave a temporary folder.
     with closing(configure(str(log), ["tensorboard"]) if log else Logger(None, [])) as logger:
@@ -126,39 +127,41 @@ def _make(
     )
 
 
-class _SharedEnv(VecEnvWrapper):
-    """The envs of all the processes, as one vectorised env. It notes each episode's outcome."""
+class _SharedEnvs(DummyVecEnv):
+    """An env for each process. It notes each episode's outcome.
 
-    def __init__(self, env: Env) -> None:
-        super().__init__(DummyVecEnv([lambda: Monitor(_RewardInInfo(env))]))
-        self.num_envs = parallel.size()
+    Only an episode's last step is slow. So every process steps all the envs until then, and waits
+    for the others just once an episode.
+    """
+
+    def __init__(self, envs: Sequence[Env], steps: int) -> None:
+        own = parallel.rank()
+        super().__init__([partial(_Played, env, steps, i == own) for i, env in enumerate(envs)])
         self.outcomes: list[Outcome] = []
-        self._actions: list[list[float]] = []
-
-    def seed(self, seed: int | None = None) -> Sequence[int | None]:
-        return self.venv.seed((seed or 0) + parallel.rank())
-
-    def reset(self) -> Any:
-        return np.concatenate(parallel.gather(self.venv.reset()))
-
-    def step_async(self, actions: np.ndarray) -> None:
-        self._actions.append(actions[parallel.rank()].tolist())
-        self.venv.step_async(actions[[parallel.rank()]])
 
     def step_wait(self) -> Any:
-        steps = parallel.gather((*self.venv.step_wait(), self._actions))
-        observations, rewards, dones, infos, actions = zip(*steps, strict=True)
-        if dones[0].item():
-            self._actions = []
-            for [info], played in zip(infos, actions, strict=True):
-                own = {key: value for key, value in info.items() if key not in WRAPPERS_KEYS}
-                self.outcomes.append(Outcome(own.pop("reward"), own, False, played))
-        return *map(np.concatenate, (observations, rewards, dones)), [info for [info] in infos]
+        observations, rewards, dones, infos = super().step_wait()
+        if dones.all():
+            infos = parallel.gather(infos[parallel.rank()])
+            self.outcomes += (outcomes := [info["outcome"] for info in infos])
+            rewards[:] = [outcome.reward for outcome in outcomes]
+        return observations, rewards, dones, infos
 
 
-class _RewardInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A vectorised env rounds its rewards to float32."""
+class _Played(Monitor[Any, Any]):
+    """Its last info holds the `Outcome`. Unless it is `own`, it leaves out the last step."""
+
+    def __init__(self, env: Env, steps: int, own: bool) -> None:
+        super().__init__(env)
+        self.steps, self.own, self.actions = steps, own, list[list[float]]()
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, done, truncated, info = self.env.step(action)
-        return observation, reward, done, truncated, info | {"reward": float(reward)}
+        actions = [*self.actions, action.tolist()]
+        self.actions = actions * (len(actions) < self.steps)
+        if not (self.actions or self.own):
+            return None, 0.0, True, False, {}
+        observation, reward, done, truncated, info = super().step(action)
+        if done:
+            found = {key: value for key, value in info.items() if key != "episode"}
+            info = info | {"outcome": Outcome(float(reward), found, False, actions)}
+        return observation, reward, done, truncated, info

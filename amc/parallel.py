@@ -155,6 +155,20 @@ def mean(values: Tensor) -> Tensor:
     return sum(values.detach().clone()) / size() + (values - values.detach())
 
 
+def exchange(shares: Sequence[Sequence[Tensor]]) -> None:
+    """Give every process's tensors in `shares[i]` the values that they have in process i."""
+    import torch
+    import torch.distributed as dist
+
+    for owner, share in enumerate(shares if size() > 1 else ()):
+        if share:
+            flat = torch.cat([x.flatten() for x in share])
+            with _communicating():
+                dist.broadcast(flat, owner, _group.get().cpu if flat.is_cpu else None)
+            for x, values in zip(share, flat.split([x.numel() for x in share]), strict=True):
+                x.copy_(values.view(x.shape))
+
+
 def data_parallel(model: nn.Module) -> nn.Module:
     """A module whose backward leaves the processes' mean gradient in `model`."""
     if size() == 1:

@@ -113,7 +113,7 @@ class Target(gymnasium.Env):
 
 def test_processes_take_turns_at_episodes_and_all_learn_from_all():
     def work():
-        return parallel.gather(list(search("ddpg", Target(), 1, 200, 0, cold_start=True)))
+        return parallel.gather(list(search("ddpg", Target, 1, 200, 0, cold_start=True)))
 
     with parallel.start_workers(2, work, "cpu"):
         first, second = work()
@@ -140,14 +140,14 @@ def test_a_killed_worker_stops_the_run_which_then_resumes():
 
 
 def test_a_recovery_that_workers_began_is_finished_by_one_process(monkeypatch):
-    """Their steps are fewer, on batches twice as large."""
+    """Their steps are half as many, on batches twice as large."""
     monkeypatch.setattr(Run, "due", lambda run: run.folder is not None)
     steps = breaking(monkeypatch, Trainer, "_step", 4)
     with pytest.raises(KeyboardInterrupt):
         amc.prune(MODEL, workers=2, out="run", **own_model.RULE)
     steps.append(None)
     summary = amc.prune(MODEL, resume="run", workers=1).summary
-    assert (len(steps) - 5, summary.counts["recovery_steps"]) == (7, 12)
+    assert (len(steps) - 5, summary.counts["recovery_steps"]) == (6, 12)
 
 
 def test_bad_input_that_only_a_worker_meets_is_no_reason_to_resume():

@@ -174,7 +174,13 @@ class Classes(Outputs):
             x[members][:, None] - x.masked_fill(members, -math.inf).amax(1, keepdim=True)
             for x in map(self.table, (reference, outputs))
         )
-        return _worst_recall_loss(before, after, members)
+        loss = _worst_recall_loss(before, after, members)
+        if members.shape[1] == 2:  # A risk that never passes 0.5 has only its ranking to lose.
+            was, now = (
+                mean_auc(self.table(x).diff(), members[:, 1:]) for x in (reference, outputs)
+            )
+            loss = loss if math.isnan(was) else max(loss, 2 * (was - now))
+        return loss
 
 
 class MultiLabel(Outputs):

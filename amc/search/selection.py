@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from amc import parallel
-from amc.agents.search import Outcome, greedy_after, replay, search
+from amc.agents.search import Env, Outcome, greedy_after, replay, search
 from amc.envs.allocation import sensitivity
 from amc.envs.problem import Policy, Problem
 from amc.envs.pruning import ChannelPruningEnv
@@ -34,9 +34,13 @@ def play(
     log: Path | None = None,
 ) -> Iterator[Outcome]:
     """The agent's episodes. Unless it starts cold, it explores around the sensitivity rule."""
-    env, least = ChannelPruningEnv(problem), 1.0
-    wrapped = env if cold_start else AroundSensitivity(env)
-    played = search(agent, wrapped, len(problem.decisions), episodes, seed, cold_start, log)
+
+    def make_env() -> Env:
+        env = ChannelPruningEnv(problem)
+        return env if cold_start else AroundSensitivity(env)
+
+    least = 1.0
+    played = search(agent, make_env, len(problem.decisions), episodes, seed, cold_start, log)
     with closing(played):
         for outcome in progress.track(played, "search", episodes + len(greedy_after(episodes))):
             yield outcome

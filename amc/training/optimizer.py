@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from amc import parallel
 from amc.graph.slicing import Mask
 from amc.pruning.hooks import by_weight
 from amc.pruning.statistics import Consumer, Statistics
 
+BETAS = 0.9, 0.98
 DAMPING = 0.1
 MAX_BIAS_SPREADS = 4
 MAX_VECTOR_WEIGHTS = 2**19
@@ -25,6 +27,11 @@ class _Frame:
     scale: Tensor
     basis: Tensor | None = None
     consumer: Consumer | None = None
+
+    @property
+    def work(self) -> int:
+        """About the multiplications of a step."""
+        return self.parameter.numel() * (1 if self.basis is None else len(self.basis))
 
     def gradient(self) -> Tensor:
         gradient = self.parameter.grad
@@ -46,9 +53,17 @@ class WhitenedAdam:
     A trained network's inputs are strongly correlated and its rows differ widely in scale, so plain
     Adam crawls along most directions. Calibration has already measured both: this runs Adam in
     coordinates where each layer's inputs are white, and needs about half the steps.
+
+    Of several processes, each updates a share of the parameters and hands them to the others.
     """
 
-    def __init__(self, model: nn.Module, statistics: Iterable[Statistics], keep: Mask) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        statistics: Iterable[Statistics],
+        keep: Mask,
+        betas: tuple[float, float] = BETAS,
+    ) -> None:
         frames = {p: _Frame(p, _scale(model, name)) for name, p in model.named_parameters()}
         by_layer = {s.consumer.layer: s for s in statistics}
         for layer in by_weight(model, by_layer).values():
@@ -66,27 +81,46 @@ class WhitenedAdam:
             torch.zeros_like(f.parameter if f.consumer is None else f.consumer.matrix(f.parameter))
             for f in self.frames
         ]
-        self.adam = torch.optim.Adam(self.steps, betas=(0.9, 0.98), eps=1e-12, foreach=True)
+        self.adam = torch.optim.Adam(self.steps, betas=betas, eps=1e-12, foreach=True)
         for step in self.steps:  # Adam would make these only on its first step
             moments = {name: torch.zeros_like(step) for name in ("exp_avg", "exp_avg_sq")}
             self.adam.state[step] = {"step": torch.zeros(()), **moments}
+        self.shares = _deal([frame.work for frame in self.frames])
 
     def tensors(self) -> list[Tensor]:
-        """All that the next steps depend on."""
+        """All that the next steps depend on. Of several processes' moments, see `pool`."""
         found = [x for frame in self.frames for x in (frame.scale, frame.basis) if x is not None]
         return found + [x for step in self.steps for x in self.adam.state[step].values()]
+
+    def pool(self) -> None:
+        """Bring the moments of the other processes' shares up to date, as for saving them."""
+        states = [[self.adam.state[self.steps[i]] for i in share] for share in self.shares]
+        for name in ("step", "exp_avg", "exp_avg_sq"):
+            parallel.exchange([[state[name] for state in share] for share in states])
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         """Apply the gradients and clear them."""
-        for frame, step in zip(self.frames, self.steps, strict=True):
+        own = [(self.frames[i], self.steps[i]) for i in self.shares[parallel.rank()]]
+        for frame, step in own:
             step.grad = None if frame.parameter.grad is None else frame.gradient()
         self.adam.param_groups[0]["lr"] = learning_rate
         self.adam.step()
-        for frame, step in zip(self.frames, self.steps, strict=True):
+        for frame, step in own:
             frame.move(step)
             step.zero_()
+        parallel.exchange([[self.frames[i].parameter for i in share] for share in self.shares])
+        for frame in self.frames:
             frame.parameter.grad = None
+
+
+def _deal(costs: list[int]) -> list[list[int]]:
+    """The items of each process, so that their costs are about equal."""
+    shares, loads = [list[int]() for _ in range(parallel.size())], np.zeros(parallel.size())
+    for i in np.argsort(costs)[::-1]:
+        shares[least := int(loads.argmin())].append(int(i))
+        loads[least] += costs[i]
+    return shares
 
 
 @torch.no_grad()

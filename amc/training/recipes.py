@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from amc.data import CHUNK
+from amc.training.optimizer import BETAS
 
 SHALLOW = 8
 """A model with no more layers than this needs little guidance."""
@@ -26,6 +27,7 @@ class Recipe:
     """The samples of one step, over all the processes."""
     learning_rate: float = 5e-3
     """It falls from this to 0 in a straight line."""
+    betas: tuple[float, float] = BETAS
     weights: LossWeights = field(default_factory=LossWeights)
     augmentation: Literal["none", "light", "strong"] = "light"
     """Light is crops and flips. Strong also warps images and mixes them in pairs."""
@@ -39,6 +41,12 @@ class Recipe:
     mixed_precision: bool = False
     """Compute in bfloat16, where the device has matrix units for it."""
 
+    def doubled(self) -> "Recipe":
+        """For half the steps on twice the batch, by Adam's scaling rule (Malladi et al., 2022)."""
+        first, second = (2 * beta - 1 for beta in self.betas)
+        rate = self.learning_rate * 2**0.5
+        return replace(self, batch=2 * self.batch, learning_rate=rate, betas=(first, second))
+
     def with_batch(self, batch: int, usual: int) -> "Recipe":
         """A batch that is larger than the `usual` one bears a higher learning rate."""
         return replace(
@@ -49,7 +57,7 @@ class Recipe:
 LIGHT = Recipe()
 """The recovery of a shallow model, or of one with a smaller input. There the original's features
 do not lead to the outputs that are wanted."""
-DEEP = Recipe(CHUNK, 4e-3, LossWeights(features=400), "strong", strong_until=0.8)
+DEEP = Recipe(CHUNK, 4e-3, BETAS, LossWeights(features=400), "strong", strong_until=0.8)
 """A deep model overfits its few samples unless they are varied, and its features hold it close."""
 FINETUNE = replace(DEEP, learning_rate=2.5e-3, tolerated_rise=1.5, mixed_precision=True)
 FINETUNE_LABELS = 0.1

@@ -27,8 +27,6 @@ from amc.training.optimizer import WhitenedAdam
 
 SAMPLES_A_CHECK = 4
 """Between two checks lie at least this many times as many samples as a check reads."""
-STEPS_AT_DOUBLE_BATCH = 0.55
-"""The share of the steps that recover about as much."""
 NEGLIGIBLE = 1e-3
 """This holds both for a distance, and for a loss by the adapter's own metric."""
 
@@ -77,7 +75,7 @@ def distil(
     the leader's state.
     """
     student = Student(candidate.model, scorer.evaluator.original, scorer.task, candidate.keep, size)
-    optimizer = WhitenedAdam(student.model, statistics.values(), candidate.keep)
+    optimizer = WhitenedAdam(student.model, statistics.values(), candidate.keep, recipe.betas)
     samples = passing_over_bad(scorer.data.training, run.progress)
     trainer, checked = Trainer(student, optimizer, samples, recipe, seed), torch.tensor(0)
     others = optimizer.tensors() + ([*best.tensors(), checked] if checks > 1 else [])
@@ -103,7 +101,8 @@ def distil(
                 run.progress.status(
                     f"held-out error {best.least[-1]:.4f}, from {best.start[-1]:.4f}"
                 )
-            if done == 1 or run.due():
+            if done == 1 or parallel.sum(torch.tensor(int(run.due()))):
+                optimizer.pool()
                 run.put(step, state())
     except KeyboardInterrupt:
         with parallel.alone():
@@ -138,10 +137,8 @@ def recover(
     strong = deep and not size and parallel.lead(lambda: _can_warp(scorer, selection[0].batch))
     recipe = replace(recipes.DEEP if strong else recipes.LIGHT, batch=scorer.data.plan.chunk)
     if parallel.size() > 1:  # much of a small step's time is not in its samples, and is not shared
-        rate = recipe.learning_rate * 2**0.5
-        recipe = replace(recipe, batch=2 * recipe.batch, learning_rate=rate)
-        recipe = recipe.with_batch(shareable(recipe.batch), recipe.batch)
-        schedule = Schedule(schedule.steps * STEPS_AT_DOUBLE_BATCH, schedule.seconds)
+        recipe = recipe.doubled().with_batch(shareable(2 * recipe.batch), 2 * recipe.batch)
+        schedule = Schedule(schedule.steps / 2, schedule.seconds)
     best = Best(candidate.model, lambda model: [sized.error_of(model, selection)])
     steps = distil(candidate, scorer, statistics, size, recipe, schedule, seed, best, run, step)
     if not best.improved:

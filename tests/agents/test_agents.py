@@ -41,7 +41,7 @@ class Darts(gymnasium.Env):
 
 def played(name, episodes, seed=0, cold_start=False):
     """The actions of the exploring episodes, and of the greedy ones."""
-    outcomes = list(search(name, Darts(), STEPS, episodes, seed, cold_start))
+    outcomes = list(search(name, Darts, STEPS, episodes, seed, cold_start))
     return [np.array([o.info["actions"] for o in outcomes if o.greedy == g]) for g in (False, True)]
 
 

@@ -16,7 +16,7 @@ from amc.cli import main
 from amc.data import Samples
 from amc.envs.adapters import resolve, task_of
 from amc.model.checks import at_initial_values, settle_and_check
-from amc.model.kinds import mean_auc, undo_sigmoid
+from amc.model.kinds import Classes, mean_auc, undo_sigmoid
 
 QUICK = {"agent": "uniform", "recover": False}
 X, MIXING = torch.randn(2030, 12, generator=torch.Generator().manual_seed(0)).split([2000, 30])
@@ -165,3 +165,11 @@ def test_one_class_is_refused_only_if_the_outputs_hardly_vary():
     assert check(model, x).task.classifies
     with pytest.raises(AmcError, match="about the same outputs"):
         check(model, x[0] + x / 255)
+
+
+def test_a_risk_that_never_passes_a_half_may_not_lose_its_ranking():
+    """Of the 25 pairs of a case and a control, five change places: the AUC falls from 1 to 0.8."""
+    risks, cases = torch.arange(10.0)[:, None] / 10 - 9, (torch.arange(10) >= 5).long()
+    spoiled = risks.index_fill(0, torch.tensor(5), -10)
+    assert Classes().worst_loss(risks, risks, cases) == pytest.approx(0, abs=1e-6)
+    assert Classes().worst_loss(spoiled, risks, cases) == pytest.approx(2 * 0.2)
