@@ -24,7 +24,7 @@ from itertools import chain, zip_longest
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import cloudpickle
 
@@ -157,16 +157,19 @@ def mean(values: Tensor) -> Tensor:
 
 def exchange(shares: Sequence[Sequence[Tensor]]) -> None:
     """Give every process's tensors in `shares[i]` the values that they have in process i."""
+    if size() == 1:
+        return
     import torch
     import torch.distributed as dist
 
-    for owner, share in enumerate(shares if size() > 1 else ()):
-        if share:
-            flat = torch.cat([x.flatten() for x in share])
-            with _communicating():
-                dist.broadcast(flat, owner, _group.get().cpu if flat.is_cpu else None)
-            for x, values in zip(share, flat.split([x.numel() for x in share]), strict=True):
-                x.copy_(values.view(x.shape))
+    flat = {i: torch.cat([x.flatten() for x in share]) for i, share in enumerate(shares) if share}
+    with _communicating():
+        groups = {i: _group.get().cpu if x.is_cpu else None for i, x in flat.items()}
+        for sent in [dist.broadcast(x, i, groups[i], async_op=True) for i, x in flat.items()]:
+            cast("dist.Work", sent).wait()
+    for i in flat.keys() - {rank()}:
+        for x, values in zip(shares[i], flat[i].split([x.numel() for x in shares[i]]), strict=True):
+            x.copy_(values.view(x.shape))
 
 
 def data_parallel(model: nn.Module) -> nn.Module:
@@ -222,22 +225,37 @@ def join_launcher() -> Iterator[None]:
 
 
 @contextmanager
-def start_workers(count: int, work: Callable[[], object], device: str | None) -> Iterator[None]:
-    """Lead `count` processes on this machine. The others call `work`, and stop when this does."""
+def start_workers(count: int) -> Iterator[None]:
+    """Start all but one of `count` processes on this machine. They import PyTorch, wait for
+    `join_workers`, and end with this context."""
+    token = _started.set(workers := list[subprocess.Popen[bytes]]())
+    try:
+        workers += (_start_worker() for _ in range(1, count))
+        yield
+    finally:
+        _started.reset(token)
+        for worker in workers:
+            worker.kill()
+            with suppress(BrokenPipeError):
+                worker.communicate()
+
+
+@contextmanager
+def join_workers(work: Callable[[], object], device: str | None) -> Iterator[None]:
+    """Lead the workers that were started, while they call `work`."""
     import torch
 
+    count = len(workers := _started.get()) + 1
     gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
     if 0 < gpus < count:
         raise AmcError(f"{count} workers need a GPU each, and there are {gpus}")
     packed = _with_its_code(work)
-    threads, workers = max(torch.get_num_threads() // count, 1), list[subprocess.Popen[bytes]]()
+    threads = max(torch.get_num_threads() // count, 1)
     with tempfile.TemporaryDirectory(prefix="amc-") as folder, ExitStack() as stack:
-        token = _started.set(workers)
         try:
-            workers += (_start_worker(threads) for _ in range(1, count))
             for number, worker in enumerate(workers, 1):
                 assert worker.stdin and worker.stdout
-                pickle.dump((folder, number, count, gpus, packed), worker.stdin)
+                pickle.dump((folder, number, count, gpus, threads, packed), worker.stdin)
                 worker.stdin.flush()
             if not all(worker.stdout and worker.stdout.read(1) for worker in workers):
                 raise WorkerLost("a worker did not start")
@@ -248,11 +266,8 @@ def start_workers(count: int, work: Callable[[], object], device: str | None) ->
                 raise lost from error
             raise
         finally:
-            _started.reset(token)
-            for worker in workers:
+            for worker in workers:  # or leaving the process group might wait for them
                 worker.kill()
-                with suppress(BrokenPipeError):
-                    worker.communicate()
 
 
 def _with_its_code(work: Callable[[], object]) -> bytes:
@@ -275,14 +290,14 @@ def _with_its_code(work: Callable[[], object]) -> bytes:
             raise AmcError(f"the model or its data cannot be sent to workers: {cause}") from error
 
 
-def _start_worker(threads: int) -> subprocess.Popen[bytes]:
+def _start_worker() -> subprocess.Popen[bytes]:
     """In a process group of its own, so that Ctrl-C reaches only the leader."""
     paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-c", "import amc.parallel; amc.parallel._serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(threads)},
+        env=os.environ | {"PYTHONPATH": paths},
         start_new_session=True,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
@@ -294,13 +309,17 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     import torch
 
-    folder, number, count, gpus, packed = pickle.load(sys.stdin.buffer)
+    try:
+        folder, number, count, gpus, threads, packed = pickle.load(sys.stdin.buffer)
+    except EOFError:
+        return
+    torch.set_num_threads(threads)
     threading.Thread(target=lambda: os._exit(len(os.read(0, 1)) + 1), daemon=True).start()
     with ExitStack() as stack:
         try:
             work = pickle.loads(packed)
             os.write(ready, b"1")
-            stack.enter_context(_local_group(folder, number, count, gpus, torch.get_num_threads()))
+            stack.enter_context(_local_group(folder, number, count, gpus, threads))
             work()
         except WorkerLost:
             os._exit(0)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -25,7 +26,6 @@ from amc import parallel
 from amc.agents.search import search
 from amc.errors import AmcError
 from amc.progress import SILENT, Stopwatch
-from amc.storage.run import Run
 from amc.training.loop import Trainer
 from amc.workflows import effort, latency
 
@@ -45,6 +45,12 @@ def folder(tmp_path, monkeypatch):
     yield tmp_path
     assert (set(psutil.Process().children(True)), torch.get_num_threads()) == before
     assert not torch.distributed.is_initialized() and "GLOO_SOCKET_IFNAME" not in os.environ
+
+
+@contextmanager
+def workers(count, work):
+    with parallel.start_workers(count), parallel.join_workers(work, "cpu"):
+        yield
 
 
 def assert_like_one_process(found, **options):
@@ -68,7 +74,7 @@ def test_three_processes_share_out_a_map_and_listen_on_loopback_only():
         found = parallel.gather((shared, float(total), parallel.map(str, [None]), hosts))
         return parallel.broadcast(found)
 
-    with parallel.start_workers(3, work, "cpu"):
+    with workers(3, work):
         found = work()
     for shared, total, short, hosts in found:
         assert [x[:2] for x in shared] == [(x * x, 1) for x in range(7)]
@@ -115,7 +121,7 @@ def test_processes_take_turns_at_episodes_and_all_learn_from_all():
     def work():
         return parallel.gather(list(search("ddpg", Target, 1, 200, 0, cold_start=True)))
 
-    with parallel.start_workers(2, work, "cpu"):
+    with workers(2, work):
         first, second = work()
     explored = [outcome for outcome in first if not outcome.greedy]
     assert first == second and [x.info["rank"] for x in explored] == [0, 1] * 100
@@ -140,14 +146,14 @@ def test_a_killed_worker_stops_the_run_which_then_resumes():
 
 
 def test_a_recovery_that_workers_began_is_finished_by_one_process(monkeypatch):
-    """Their steps are half as many, on batches twice as large."""
-    monkeypatch.setattr(Run, "due", lambda run: run.folder is not None)
+    """Their steps are half as many, on batches twice as large. The first of six is saved."""
+    monkeypatch.setattr("amc.storage.run.INTERVAL", 0)
     steps = breaking(monkeypatch, Trainer, "_step", 4)
     with pytest.raises(KeyboardInterrupt):
         amc.prune(MODEL, workers=2, out="run", **own_model.RULE)
     steps.append(None)
     summary = amc.prune(MODEL, resume="run", workers=1).summary
-    assert (len(steps) - 5, summary.counts["recovery_steps"]) == (6, 12)
+    assert (len(steps) - 5, summary.counts["recovery_steps"]) == (10, 12)
 
 
 def test_bad_input_that_only_a_worker_meets_is_no_reason_to_resume():
@@ -158,7 +164,7 @@ def test_bad_input_that_only_a_worker_meets_is_no_reason_to_resume():
 
     with (
         pytest.raises(AmcError, match=r"^sample 9 holds NaN$") as raised,
-        parallel.start_workers(2, work, "cpu"),
+        workers(2, work),
     ):
         work()
     assert type(raised.value) is AmcError
@@ -171,7 +177,7 @@ def test_a_failed_worker_ends_a_phase_in_which_no_process_waits_for_another():
 
     with (
         pytest.raises(AmcError, match="worker 1 stopped: ZeroDivisionError"),
-        parallel.start_workers(2, work, "cpu"),
+        workers(2, work),
     ):
         work()
 

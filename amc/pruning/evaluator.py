@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
@@ -87,14 +88,10 @@ class Evaluator:
 
     def finish_in_sequence(self, policies: Sequence[Policy], samples: Samples) -> list[Candidate]:
         """The candidates, by a slower refit that is better for light pruning."""
-        batch, candidates = samples.batch(self.original.device), list(map(self.build, policies))
-
-        def refitted(candidate: Candidate) -> dict[str, Any]:
+        rows = np.arange(max(len(samples) // parallel.size(), 2) * parallel.size()) % len(samples)
+        batch = samples[rows[parallel.part(len(rows))]].batch(self.original.device)
+        for candidate in (candidates := list(map(self.build, policies))):
             refit_in_sequence(self.original, candidate, self.forward, batch)
-            return candidate.model.state_dict()
-
-        for candidate, state in zip(candidates, parallel.map(refitted, candidates), strict=True):
-            candidate.model.load_state_dict(state)
         return candidates
 
     def _recalibrations(self, candidate: Candidate) -> dict[str, Recalibration]:

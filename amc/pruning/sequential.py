@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from amc import parallel
 from amc.data import Forward
 from amc.graph import Layer
 from amc.model.traced import TracedModel
@@ -102,7 +103,8 @@ def refit_in_sequence(
 ) -> None:
     """Fit each of the candidate's layers on `batch`, to give what the original's gives there.
 
-    The last layer of a residual branch is fitted to the sum, so it also mends the shortcut.
+    The last layer of a residual branch is fitted to the sum, so it also mends the shortcut. Each
+    of several processes has an equal part of the samples as its `batch`.
     """
     model, keep = candidate.model, candidate.keep
     layers = [x for x in original.graph.layers if x.kind != "transposed" and (x.bias or x.norm)]
@@ -111,13 +113,13 @@ def refit_in_sequence(
 
     def record(trail: _Trail, other: Tensor | None) -> None:
         rows = trail.call.rows(trail.tensor if other is None else trail.tensor + other)
-        positions = pick(len(rows), ROWS, generator)
+        positions = pick(len(rows), ROWS // parallel.size(), generator)
         kept = np.flatnonzero(keep[trail.call.layer.outputs])
         targets[trail.index] = positions, rows[positions][:, kept], other is not None
 
     def fit(trail: _Trail, other: Tensor | None) -> None:
         positions, wanted, summed = targets[trail.index]
-        if summed != (other is not None) or len(positions) < MIN_ROWS:
+        if summed != (other is not None) or sum(parallel.gather(len(positions))) < MIN_ROWS:
             return
         found = trail.call.rows(trail.tensor)[positions]
         if other is None:
@@ -136,17 +138,17 @@ def refit_in_sequence(
 
 def _regress(model: nn.Module, call: Call, positions: Tensor, error: Tensor) -> None:
     """Change the layer so that its output moves by `error`, as far as its inputs explain that."""
-    weight, shift = call.arguments["weight"], error.mean(0)
+    weight, shift = call.arguments["weight"], parallel.mean(error.mean(0))
     if call.layer.groups == 1 and weight[0].numel() <= MAX_COLUMNS:
         x = call.arguments["input"]
         X = call.rows(x)[positions] if call.layer.kind == "linear" else call.patches(x, positions)
-        mean = X.mean(0)
+        mean = parallel.mean(X.mean(0))
         X -= mean
-        H = X.mT @ X
+        H, rows = parallel.sum(X.mT @ X), len(X) * parallel.size()
         floor = 1e-6 * H.diagonal().mean().clamp(min=1e-12)
-        H.diagonal().mul_(1 + DAMPING + SHRINKAGE * len(H) / len(X)).add_(floor)
+        H.diagonal().mul_(1 + DAMPING + SHRINKAGE * len(H) / rows).add_(floor)
         L = torch.linalg.cholesky(with_ridge(H, weight.flatten(1)))
-        change = torch.cholesky_solve(X.mT @ error, L).mT
+        change = torch.cholesky_solve(parallel.sum(X.mT @ error), L).mT
         weight += change.reshape(weight.shape)
         shift -= change @ mean
     add_to_output(model, call.layer, shift)
@@ -155,10 +157,11 @@ def _regress(model: nn.Module, call: Call, positions: Tensor, error: Tensor) -> 
 def _match_spread(model: nn.Module, call: Call, found: Tensor, wanted: Tensor) -> None:
     """Least squares shrinks each output towards its mean, which would starve the activation."""
     layer, weight = call.layer, call.arguments["weight"]
-    gain = ((wanted.var(0) + 1e-12) / (found.var(0) + 1e-12)).sqrt().clamp(1 / MAX_GAIN, MAX_GAIN)
+    mean, before, after = parallel.mean(torch.stack([found.mean(0), wanted.var(0), found.var(0)]))
+    gain = ((before + 1e-12) / (after + 1e-12)).sqrt().clamp(1 / MAX_GAIN, MAX_GAIN)
     weight *= gain.view(-1, *[1] * (weight.dim() - 1))
     bias = model.get_parameter(layer.bias) if layer.bias else 0
-    add_to_output(model, layer, (1 - gain) * (found.mean(0) - bias))
+    add_to_output(model, layer, (1 - gain) * (mean - bias))
 
 
 def _inverse_gain(model: nn.Module, layer: Layer) -> Tensor | float:

@@ -11,6 +11,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -41,6 +42,7 @@ QUICK = ("inputs", "architecture", "timings", "plan", "batch")
 """These steps are no reason to keep a run that has failed."""
 INTERVAL, MAX_OVERHEAD = 10.0, 0.02
 """A phase in progress is saved this many seconds apart, or so that saving takes this share."""
+ASKED_EVERY = 8
 
 
 class Finished(AmcError):
@@ -62,6 +64,7 @@ class Run:
         self.folder: Path | None = None
         self.beside = self.resumed = self._advanced = False
         self._next_save = self.progress.start + INTERVAL
+        self._asked = count()
         self._made: list[Path] = []
         self._lock: FileLock | None = None
 
@@ -121,8 +124,11 @@ class Run:
             self._next_save = start + max(INTERVAL, (time.monotonic() - start) / MAX_OVERHEAD)
 
     def due(self) -> bool:
-        """Whether a phase should save how far it is. Only the leader is ever told so."""
-        return self.folder is not None and time.monotonic() >= self._next_save
+        """Whether a phase should save how far it is. Several processes agree on it, but only now
+        and then, since that makes them wait for each other."""
+        if next(self._asked) % ASKED_EVERY and parallel.size() > 1:
+            return False
+        return parallel.broadcast(self.folder is not None and time.monotonic() >= self._next_save)
 
     @contextmanager
     def on_interrupt(self, best: Callable[[], Saver | None]) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -107,7 +108,8 @@ class Trainer:
 
     @torch.enable_grad()
     def _backward(self, student: torch.nn.Module, wanted: TeacherOutputs) -> None:
-        student(wanted, self.recipe.weights).backward()
+        with nullcontext() if self.recipe.pooled else parallel.alone():
+            student(wanted, self.recipe.weights).backward()
 
     def _next_batch(self) -> TeacherOutputs:
         batch, share, kind = next(self.loader), None, self.recipe.augmentation

@@ -40,6 +40,8 @@ class Recipe:
     learning rate backs off while the error on one fixed batch stands this far above its start."""
     mixed_precision: bool = False
     """Compute in bfloat16, where the device has matrix units for it."""
+    pooled: bool = True
+    """Whether the loss is that of the whole batch, not the mean of the processes' own losses."""
 
     def doubled(self) -> "Recipe":
         """For half the steps on twice the batch, by Adam's scaling rule (Malladi et al., 2022)."""

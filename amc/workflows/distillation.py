@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from amc import parallel
+from amc.data import CHUNK
 from amc.data.reading import passing_over_bad
 from amc.data.resizing import Size, image_size
 from amc.graph import Layer
@@ -101,7 +102,7 @@ def distil(
                 run.progress.status(
                     f"held-out error {best.least[-1]:.4f}, from {best.start[-1]:.4f}"
                 )
-            if done == 1 or parallel.sum(torch.tensor(int(run.due()))):
+            if done == 1 or run.due():
                 optimizer.pool()
                 run.put(step, state())
     except KeyboardInterrupt:
@@ -137,7 +138,9 @@ def recover(
     strong = deep and not size and parallel.lead(lambda: _can_warp(scorer, selection[0].batch))
     recipe = replace(recipes.DEEP if strong else recipes.LIGHT, batch=scorer.data.plan.chunk)
     if parallel.size() > 1:  # much of a small step's time is not in its samples, and is not shared
-        recipe = recipe.doubled().with_batch(shareable(2 * recipe.batch), 2 * recipe.batch)
+        batch = shareable(2 * recipe.batch)
+        recipe = recipe.doubled().with_batch(batch, 2 * recipe.batch)
+        recipe = replace(recipe, pooled=batch < CHUNK * parallel.size())
         schedule = Schedule(schedule.steps / 2, schedule.seconds)
     best = Best(candidate.model, lambda model: [sized.error_of(model, selection)])
     steps = distil(candidate, scorer, statistics, size, recipe, schedule, seed, best, run, step)

@@ -86,10 +86,10 @@ def search_once(
         options = run.progress, settings.agent, settings.cold_start, log
         for outcome in play(replace(problem, score=remembered), episodes, settings.seed, *options):
             outcomes.append(outcome)
-            for scores in parallel.gather(new):
-                known.update(scores)
-            new.clear()
             if run.due():
+                for scores in parallel.gather(new):
+                    known.update(scores)
+                new.clear()
                 run.put(f"scores_{budget}", known)
             if run.seconds_left() < reserved:
                 break

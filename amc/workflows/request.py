@@ -63,7 +63,7 @@ class Request(Generic[S]):
                 stack.enter_context(parallel.join_launcher())
             elif settings.workers and settings.workers > 1:
                 work = partial(_work, verb, _sendable(self.inputs), settings, None)
-                stack.enter_context(parallel.start_workers(settings.workers, work, settings.device))
+                stack.enter_context(parallel.join_workers(work, settings.device))
             result = _work(verb, self.inputs, settings, run if parallel.rank() == 0 else None)
             return result if parallel.rank() == 0 else None
 
@@ -94,7 +94,8 @@ def open_request(
             run.beside = default_folder and not rank and out is None
             if out is not None and not rank:
                 run.claim(Path(out).expanduser())
-        yield Request(inputs, settings, run, rank is not None)
+        with parallel.start_workers((rank is None and settings.workers) or 1):
+            yield Request(inputs, settings, run, rank is not None)
 
 
 def refusal(folder: Path | None, what: str, before: Any, now: Any) -> AmcError:

@@ -41,7 +41,7 @@ class Mine(amc.Adapter):
 
     def forward(self, model, batch):
         """A file named `kill-N` has process N killed as it starts to train."""
-        order = Path(f"kill-{parallel.rank()}")
+        order = Path(f"kill-{parallel.launched_rank() or 0}")
         if model.a.out_channels < 16 and torch.is_grad_enabled() and order.exists():
             order.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
