@@ -185,7 +185,9 @@ def data_parallel(model: nn.Module) -> nn.Module:
     for parameter in filter(attrgetter("requires_grad"), model.parameters()):
         parameter.register_hook(partial(laid_out_like, parameter.detach()))
     group = _group.get().cpu if next(model.parameters()).is_cpu else None
-    return DistributedDataParallel(model, process_group=group, init_sync=False, static_graph=True)
+    return DistributedDataParallel(
+        model, process_group=group, init_sync=False, static_graph=True, gradient_as_bucket_view=True
+    )
 
 
 def alone() -> Any:

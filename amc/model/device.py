@@ -1,6 +1,7 @@
 """Where and how models run: the device and the memory layout."""
 
 import ctypes
+import gc
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,6 +45,7 @@ def working(seed: int, device: str | None = None) -> Iterator[None]:
         torch.no_grad(),
         _in_float32(target),
         _warm_memory(),
+        _brief_collections(),
         ExitStack() as on_cuda,
     ):
         if target.type == "cuda":
@@ -187,3 +189,17 @@ def _warm_memory() -> Iterator[None]:
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 64 << 20)
         release_memory()
+
+
+@contextmanager
+def _brief_collections() -> Iterator[None]:
+    """Keep the garbage collector from walking through all of PyTorch, which takes a quarter of a
+    second each time and holds up every other process too."""
+    ours = not gc.get_freeze_count()
+    if ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()
