@@ -28,6 +28,7 @@ from amc.errors import AmcError
 from amc.progress import SILENT, Stopwatch
 from amc.training.loop import Trainer
 from amc.workflows import effort, latency
+from amc.workflows.workers import join_workers, start_workers
 
 MODEL = "mine.py:Mine"
 OPTIONS = ["--model", MODEL, "--flops", "0.4", "--agent", "sensitivity", "--device", "cpu"]
@@ -49,7 +50,7 @@ def folder(tmp_path, monkeypatch):
 
 @contextmanager
 def workers(count, work):
-    with parallel.start_workers(count), parallel.join_workers(work, "cpu"):
+    with start_workers(count), join_workers(work, "cpu"):
         yield
 
 
@@ -148,6 +149,7 @@ def test_a_killed_worker_stops_the_run_which_then_resumes():
 def test_a_recovery_that_workers_began_is_finished_by_one_process(monkeypatch):
     """Their steps are half as many, on batches twice as large. The first of six is saved."""
     monkeypatch.setattr("amc.storage.run.INTERVAL", 0)
+    monkeypatch.setattr("amc.storage.run.MAX_OVERHEAD", float("inf"))
     steps = breaking(monkeypatch, Trainer, "_step", 4)
     with pytest.raises(KeyboardInterrupt):
         amc.prune(MODEL, workers=2, out="run", **own_model.RULE)

@@ -8,7 +8,6 @@ from typing import Any
 
 from rich.console import Console
 
-from amc import parallel
 from amc.cli.advice import command_of, own_model, typed
 from amc.cli.arguments import Command, Compress, Eval, Export, Finetune, Inspect, Probes, Train
 from amc.cli.bars import Bars
@@ -23,6 +22,7 @@ from amc.storage.files import DEFAULT_PARENT, check_writable, free_path
 from amc.workflows.evaluate import evaluate
 from amc.workflows.inspect import architecture, inspect, probes
 from amc.workflows.request import Request
+from amc.workflows.workers import launched_rank
 
 SHORTFALL = 3
 """The exit status of a model that was saved, but misses what was asked."""
@@ -32,7 +32,7 @@ def execute(command: Command, request: Request[Any] | None) -> int:
     """Run a command, and return its exit status."""
     os.environ.pop("MPLBACKEND", None)  # a notebook's may not be installed, and none is needed
     # Names and paths are the user's text, in which brackets and colons mean nothing.
-    quiet = bool(request and request.launched and parallel.launched_rank())
+    quiet = bool(request and request.launched and launched_rank())
     console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)
     match command:
         case Train() | Finetune() if request:

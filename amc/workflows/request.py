@@ -18,6 +18,7 @@ from amc.progress import Progress
 from amc.settings import CompressSettings, Settings, Tuning, names_code
 from amc.storage.files import MANIFEST
 from amc.storage.run import Run
+from amc.workflows.workers import join_launcher, join_workers, launched_rank, start_workers
 
 S = TypeVar("S", Settings, Tuning, CompressSettings)
 T = TypeVar("T")
@@ -60,10 +61,10 @@ class Request(Generic[S]):
             run.progress.progress = progress
         with ExitStack() as stack:
             if self.launched:
-                stack.enter_context(parallel.join_launcher())
+                stack.enter_context(join_launcher())
             elif settings.workers and settings.workers > 1:
                 work = partial(_work, verb, _sendable(self.inputs), settings, None)
-                stack.enter_context(parallel.join_workers(work, settings.device))
+                stack.enter_context(join_workers(work, settings.device))
             result = _work(verb, self.inputs, settings, run if parallel.rank() == 0 else None)
             return result if parallel.rank() == 0 else None
 
@@ -82,7 +83,7 @@ def open_request(
     names = [field.name for field in fields(Inputs)]
     inputs = Inputs(**{name: given.get(name) for name in names})
     named = {name: value for name, value in given.items() if name not in names}
-    rank = None if named.get("workers") == 1 else parallel.launched_rank()
+    rank = None if named.get("workers") == 1 else launched_rank()
     with Run() as run:
         if resume is not None:
             run.reopen(folder := Path(resume).expanduser(), leads=not rank)
@@ -94,7 +95,7 @@ def open_request(
             run.beside = default_folder and not rank and out is None
             if out is not None and not rank:
                 run.claim(Path(out).expanduser())
-        with parallel.start_workers((rank is None and settings.workers) or 1):
+        with start_workers((rank is None and settings.workers) or 1):
             yield Request(inputs, settings, run, rank is not None)
 
 

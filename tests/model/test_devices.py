@@ -13,6 +13,7 @@ from amc import parallel
 from amc.data.datasets import from_object
 from amc.model import device as runtime
 from amc.training import loader, loop
+from amc.workflows.workers import join_launcher
 
 
 @pytest.mark.parametrize("callers_block", [nullcontext(), torch.autocast("cpu")])
@@ -76,7 +77,7 @@ def test_a_callers_group_that_takes_no_cpu_tensors_is_enough(monkeypatch):
     try:
         with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
             dist.all_reduce(torch.ones(()))
-        with parallel.join_launcher():
+        with join_launcher():
             monkeypatch.setattr(parallel, "size", lambda: 2)  # or it would not communicate
             assert parallel.mean(torch.tensor(3.0)) == 1.5
             assert parallel.broadcast({"batch": 8}) == {"batch": 8}

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import amc
-from amc import parallel
+from amc.workflows.workers import launched_rank
 
 RULE = {"flops": 0.4, "agent": "sensitivity", "device": "cpu"}
 
@@ -41,7 +41,7 @@ class Mine(amc.Adapter):
 
     def forward(self, model, batch):
         """A file named `kill-N` has process N killed as it starts to train."""
-        order = Path(f"kill-{parallel.launched_rank() or 0}")
+        order = Path(f"kill-{launched_rank() or 0}")
         if model.a.out_channels < 16 and torch.is_grad_enabled() and order.exists():
             order.unlink()
             os.kill(os.getpid(), signal.SIGKILL)

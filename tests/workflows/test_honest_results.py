@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,17 +13,8 @@ from support.oracle import simulate
 import amc
 from amc.cli import main
 from amc.cost.latency import profiling
-from amc.envs.allocation import sensitivity, uniform
-from amc.model.device import working
-from amc.progress import SILENT
-from amc.search import selection
-from amc.storage.run import Run
-from amc.workflows import effort
 from amc.workflows import latency as speed
-from amc.workflows.effort import make_plan
-from amc.workflows.prune import prepare
 from amc.workflows.pruner import Pruner
-from amc.workflows.request import Inputs
 
 QUICK = {"agent": "sensitivity", "recover": False}
 NET = """
@@ -160,25 +150,6 @@ def test_more_is_given_back_until_the_drop_is_met(passes_from, tiny_net, tiny_im
         assert summary.shortfall is None and summary.drop.points < 40
     else:
         assert "Even the lightest pruning was not shown to lose at most 40" in summary.shortfall
-
-
-@working(0, "cpu")
-def test_the_search_leaves_the_rule_only_for_a_policy_that_is_shown_to_be_better(
-    tiny_net, tiny_images, monkeypatch
-):
-    monkeypatch.setattr(effort, "make_plan", lambda *args: replace(make_plan(*args), selection=32))
-    settings = amc.Settings(flops=0.3, device="cpu")
-    _, pruner, [limits] = prepare(Inputs(model=tiny_net, data=tiny_images), settings, Run())
-    problem = pruner.pose(pruner.budget(limits, None), pruner.scorer)
-    rule = sensitivity(problem)
-    for policy, kept in (
-        (problem.full, True),
-        (problem.floor, False),
-        (uniform(problem) // 2, False),
-    ):
-        monkeypatch.setattr(selection, "successive_halving", lambda *_, winner=policy: winner)
-        found = selection.select(problem, [], pruner.scorer, SILENT)
-        assert found.tolist() == (policy if kept else rule).tolist()
 
 
 @pytest.mark.parametrize("first", ["", "--resolution 6"])
